@@ -1,0 +1,1 @@
+"""Benchmarks of jaxgd beside its peers. Run `python -m benchmarks --help`."""

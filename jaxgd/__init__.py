@@ -1,0 +1,1 @@
+"""Compiled gradient descent, learning-rate sweeps and closed-form ridge regression on JAX."""
