@@ -1,0 +1,75 @@
+"""The parameters of a linear model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+from jaxgd.core.arrays import as_array, column_names
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear:
+    """A linear model: what `ridge` returns, and a start for `minimize` and `sweep`.
+
+    Attributes:
+        coef: Shape (d,), or (d, k) for k targets.
+        intercept: A scalar, or shape (k,). None when the model has none.
+        columns: The names of the columns, if the model was fitted on a data frame.
+    """
+
+    coef: Any
+    intercept: Any = None
+    columns: tuple[str, ...] | None = field(default=None, metadata={"static": True})
+
+    @classmethod
+    def zeros(cls, d: int, intercept: bool = False) -> "Linear":
+        """The model of `d` columns that predicts zero."""
+        return cls(jnp.zeros(d), jnp.zeros(()) if intercept else None)
+
+    def predict(self, X: Any) -> Any:
+        """`X @ coef + intercept`, for a matrix of rows or for one row."""
+        check_columns(self.columns, column_names(X))
+        X = X if hasattr(X, "tocsr") else as_array(X, "X")
+        coef = as_array(self.coef, "coef")
+        if X.shape[-1:] != coef.shape[:1]:
+            raise ValueError(
+                f"X has shape {X.shape} and coef has shape {coef.shape}: "
+                "give X one column for each coefficient."
+            )
+        if hasattr(X, "tocsr") or not any(isinstance(a, jax.Array) for a in (X, coef)):
+            product = X @ np.asarray(coef)
+        else:
+            chosen = getattr(jax.config, "jax_default_matmul_precision")  # noqa: B009
+            product = jnp.matmul(X, coef, precision=chosen or "highest")
+        return product if self.intercept is None else product + self.intercept
+
+    def __repr__(self) -> str:
+        return f"Linear(coef={brief(self.coef)}, intercept={brief(self.intercept)})"
+
+
+def check_columns(expected: tuple[str, ...] | None, given: tuple[str, ...] | None) -> None:
+    """Refuses a frame whose columns are not the expected ones, in the expected order."""
+    if expected is None or given is None or expected == given:
+        return
+    missing = [name for name in expected if name not in given]
+    extra = [name for name in given if name not in expected]
+    causes = [f"lacks the columns {missing}"] * bool(missing)
+    causes += [f"has the extra columns {extra}"] * bool(extra)
+    cause = " and ".join(causes) or "has its columns in another order"
+    raise ValueError(f"X {cause}: select {list(expected)}, in that order.")
+
+
+def brief(value: Any) -> str:
+    """A few digits of a few entries, on one line."""
+    if isinstance(value, Tracer) or not isinstance(value, jax.Array | np.ndarray | float):
+        return str(value)
+    digits: Any = {"float_kind": "{:.6g}".format}
+    text = np.array2string(
+        np.asarray(value), separator=", ", threshold=8, edgeitems=2, formatter=digits
+    )
+    return " ".join(text.split())
