@@ -1,0 +1,77 @@
+"""Sees a pytree of parameters as one real vector."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_VALUES_AT_ONCE = 2**27
+
+
+def real_dtype(tree: Any) -> np.dtype:
+    """The real dtype that holds every leaf, and is at least float32."""
+    wide = any(jnp.finfo(leaf.dtype).bits == 64 for leaf in jax.tree.leaves(tree))
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def coarsest_eps(tree: Any) -> float:
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(tree))
+
+
+def is_complex(leaf: Any) -> bool:
+    return leaf.dtype.kind == "c"
+
+
+def size(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * (1 + is_complex(leaf)) for leaf in jax.tree.leaves(tree))
+
+
+def flatten(tree: Any, xp: Any = jnp) -> Any:
+    """The leaves end to end. A complex leaf gives its real part, then its imaginary part."""
+    dtype = real_dtype(tree)
+    parts = [
+        xp.ravel(xp.asarray(part)).astype(dtype)
+        for leaf in jax.tree.leaves(tree)
+        for part in ((leaf.real, leaf.imag) if is_complex(leaf) else (leaf,))
+    ]
+    return xp.concatenate(parts)
+
+
+def unflatten(vector: Any, like: Any) -> Any:
+    """Undoes `flatten`, to the shapes and dtypes of `like`. Leading axes of `vector` are kept."""
+    leaves, structure = jax.tree.flatten(like)
+    rebuilt, at = [], 0
+    for leaf in leaves:
+        n = math.prod(leaf.shape)
+        part = vector[..., at : at + n]
+        if is_complex(leaf):
+            part = part + 1j * vector[..., at + n : at + 2 * n]
+        rebuilt.append(part.reshape((*vector.shape[:-1], *leaf.shape)).astype(leaf.dtype))
+        at += size(leaf)
+    return structure.unflatten(rebuilt)
+
+
+def norm(vector: jax.Array) -> jax.Array:
+    """The Euclidean norm, safe where the squares would overflow or underflow."""
+    largest = jnp.max(jnp.abs(vector))
+    return largest * jnp.sqrt(jnp.sum((vector / jnp.where(largest > 0, largest, 1)) ** 2))
+
+
+def shapes(tree: Any, drop: int = 0) -> Any:
+    """The tree's shapes and dtypes, without `drop` leading axes."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[drop:], leaf.dtype), tree)
+
+
+def select(condition: jax.Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def map_rows(function: Callable[[Any], Any], rows: Any, values_each: int) -> Any:
+    """`function` on every row, as many at a time as keep the values in memory bounded."""
+    at_once = max(1, _VALUES_AT_ONCE // max(1, values_each))
+    if at_once >= len(jax.tree.leaves(rows)[0]):
+        return jax.vmap(function)(rows)
+    return jax.lax.map(function, rows, batch_size=at_once)
