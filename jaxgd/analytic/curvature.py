@@ -1,0 +1,66 @@
+"""The curvature of any cost, from Hessian-vector products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import sequential_vmap
+
+from jaxgd.core.inputs import as_data, as_params
+from jaxgd.core.precision import accurate_products
+from jaxgd.core.vectors import flatten, norm, unflatten
+
+Operator = Callable[[jax.Array], jax.Array]
+
+_LANCZOS_STEPS = 60
+
+
+@accurate_products()
+def sharpness(cost: Callable[..., Any], params: Any, *data: Any) -> jax.Array:
+    """The top eigenvalue of the cost's Hessian at `params`, for a model of any size.
+
+    It takes 60 Hessian-vector products, and approaches the true value from below.
+    """
+    params, data = as_params(params), as_data(cost, data)
+    w = flatten(params)
+    gradient = jax.grad(lambda w: cost(unflatten(w, params), *data))
+    return extreme_eigenvalues(hessian_operator(gradient, w), w)[1]
+
+
+def hessian_operator(gradient: Operator, w: jax.Array) -> Operator:
+    """`v ↦ H v` at `w`. Where JAX has no second derivative, differences of gradients give it."""
+    try:
+        # Reverse mode, unlike forward mode, goes through a custom_vjp. H is symmetric.
+        _, pull_back = jax.vjp(gradient, w)
+        jax.eval_shape(pull_back, w)
+    except (ValueError, TypeError, NotImplementedError):
+        return lambda v: sequential_vmap(lambda w, v: _difference(gradient, w, v))(w, v)
+    return lambda v: pull_back(v)[0]
+
+
+def _difference(gradient: Operator, w: jax.Array, v: jax.Array) -> jax.Array:
+    largest = jnp.max(jnp.abs(w))
+    reach = jnp.max(jnp.abs(v) / jnp.where(largest > 0, jnp.abs(w) + 1e-3 * largest, 1))
+    h = jnp.finfo(w.dtype).eps ** (1 / 3) / jnp.where(reach > 0, reach, 1)
+    return (gradient(w + h * v) - gradient(w - h * v)) / (2 * h)
+
+
+def extreme_eigenvalues(operator: Operator, like: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The lowest and highest eigenvalues, by Lanczos's method in constant memory."""
+
+    def extend(carry: Any, _: None) -> Any:
+        q, previous, coupling = carry
+        rest = operator(q) - coupling * previous
+        diagonal = q @ rest
+        rest -= diagonal * q
+        coupling = norm(rest)
+        return (jnp.where(coupling > 0, rest / coupling, q), q, coupling), (diagonal, coupling)
+
+    q = jax.random.normal(jax.random.key(0), like.shape, like.dtype)
+    first = q / norm(q), jnp.zeros_like(q), jnp.zeros((), like.dtype)
+    _, (diagonal, coupling) = lax.scan(extend, first, length=min(2 * q.size, _LANCZOS_STEPS))
+    tridiagonal = jnp.diag(diagonal) + jnp.diag(coupling[:-1], 1) + jnp.diag(coupling[:-1], -1)
+    eigenvalues = jnp.linalg.eigvalsh(tridiagonal)
+    return eigenvalues[0], eigenvalues[-1]

@@ -1,0 +1,78 @@
+"""Proves a cost quadratic, by bounding the degree of every value in its jaxpr."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxgd.core.jaxprs import PLAIN_CALLS, propagate
+from jaxgd.core.staging import Program
+
+_SUMS = frozenset({"reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "copy", "real"})
+_LINEAR = _SUMS | {
+    *("add", "add_any", "sub", "neg", "cumsum", "reduce_window_sum", "select_n", "pad", "rev"),
+    *("transpose", "concatenate", "stack", "unstack", "split", "tile", "slice", "gather"),
+    *("dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add", "sharding_constraint"),
+    "reshard",
+}
+_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
+
+
+class _Bound(NamedTuple):
+    degree: int = 0
+    squares: bool = False  # a sum of squares, so its root is real
+    root: str | None = None  # the operation that made it a root of such a polynomial
+    broken: str | None = None  # the operation after which it is no quadratic
+
+
+@functools.lru_cache(maxsize=512)
+def obstacle(program: Program, parameters: range) -> str | None:
+    """The operation that keeps the first output from being proven quadratic, or None."""
+    inputs = [_Bound(int(i in parameters)) for i in range(len(program.jaxpr.invars))]
+    # Custom derivative rules are not followed: with one, the gradient is not the cost's own.
+    cost = propagate(program.jaxpr, inputs, _bound, _Bound(), PLAIN_CALLS)[0]
+    return cost.broken or cost.root or ("a side effect" if program.jaxpr.effects else None)
+
+
+def _bound(eqn: JaxprEqn, operands: list[_Bound]) -> _Bound:
+    name = eqn.primitive.name
+    if broken := next((operand for operand in operands if operand.broken), None):
+        return broken
+    degrees = [operand.degree for operand in operands]
+    if not any(degrees):
+        return _Bound()
+    first, power = operands[0], _power(eqn)
+    if first.root and power == 2:
+        return _Bound(first.degree, squares=True)
+    if root := next((operand.root for operand in operands if operand.root), None):
+        return _Bound(broken=root)
+    if (name == "sqrt" and first.squares) or (name == "abs" and first.degree == 1):
+        return _Bound(2, root=name)
+    if power is not None:
+        bound = _Bound(first.degree * power, squares=power == 2)
+    elif name in _PRODUCTS:
+        bound = _Bound(sum(degrees))
+    elif name in _LINEAR or (name == "div" and not degrees[1]) or _widens(eqn):
+        bound = _Bound(max(degrees), squares=first.squares and name in _SUMS)
+    else:
+        return _Bound(broken=name)
+    return bound if bound.degree <= 2 else _Bound(broken=f"{name}, of degree {bound.degree}")
+
+
+def _power(eqn: JaxprEqn) -> int | None:
+    """The whole, positive power to which the operation raises its first operand, if it does."""
+    name, last = eqn.primitive.name, eqn.invars[-1]
+    if name == "square" or (name == "mul" and eqn.invars[0] is last):
+        return 2
+    power = last.val if name == "pow" and isinstance(last, Literal) else None
+    power = eqn.params["y"] if name == "integer_pow" else power
+    return int(power) if power is not None and power > 0 and power % 1 == 0 else None
+
+
+def _widens(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    source: Any = eqn.invars[0].aval
+    target = eqn.params["new_dtype"]
+    return jnp.issubdtype(target, jnp.floating) and target.itemsize >= source.dtype.itemsize
