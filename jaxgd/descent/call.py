@@ -1,0 +1,47 @@
+"""What the user asked for, as `minimize` and each group of a sweep hand it on."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxgd.core.inputs import declares
+from jaxgd.descent.options import Options
+
+
+class Routes(NamedTuple):
+    """For each function: which of its keywords are swept, and the setting that each gets."""
+
+    cost: Mapping[str, str] = {}
+    start: Mapping[str, str] = {}
+    optimizer: Mapping[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Call:
+    """Runs that can share one compiled loop."""
+
+    cost: Callable[..., Any]
+    start: Any  # a pytree, a function from a key to one, or a Start
+    data: tuple[Any, ...]
+    options: Options
+    swept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a vector for each name
+    routes: Routes = Routes()  # noqa: RUF009
+    lanes: int = 1
+    first_step: int = 0
+    pauses: tuple[float, ...] = ()  # shares of the run after which the host must see the lanes
+
+    def takes(self, keyword: str) -> bool:
+        """Whether the cost leaves `keyword` for jaxgd to fill."""
+        return declares(self.cost, keyword, 1 + len(self.data)) and keyword not in self.routes.cost
+
+
+def is_start_function(start: Any) -> bool:
+    """A model can be callable too, but it is a pytree with leaves of its own."""
+    return callable(start) and jax.tree_util.all_leaves([start])
+
+
+def pick(route: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {keyword: settings[name] for keyword, name in route.items()}

@@ -1,0 +1,190 @@
+"""The one compiled loop. All lanes of a batch are at the same step.
+
+Between two checks the loop takes careful steps, which see the cost, or quick ones, which skip it
+and so can be several times faster. If a quick stretch ends in NaN, it is taken again with care.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.core.jaxprs import effort
+from jaxgd.core.vectors import select, size
+from jaxgd.descent import newton
+from jaxgd.descent.batches import Window
+from jaxgd.descent.certificate import certify
+from jaxgd.descent.lanes import Lane, Motion, first_lane, judge
+from jaxgd.descent.problem import Problem, Settings
+from jaxgd.descent.schedule import EVERY_STEP_UNTIL, NEVER
+from jaxgd.descent.status import HOPEFUL, RUNNING, Status
+from jaxgd.descent.step import descend
+from jaxgd.descent.task import Task, each
+
+_BLOCK = 16
+_SHORT_STEP = 10**9  # operations
+
+
+class Clock(NamedTuple):
+    step: jax.Array
+    checked: jax.Array  # the step of the last check
+    stop: jax.Array  # the next step at which to look at the lanes
+    careful_until: jax.Array
+
+
+class State(NamedTuple):
+    lanes: Lane
+    now: Motion
+    history: dict[str, jax.Array]  # each (lanes, marks, ...)
+    window: Window | None
+    clock: Clock
+
+
+def begin(task: Task, params: Any, states: Any, settings: Settings, place: jax.Array) -> State:
+    """`place` is the first step, then its epoch and its offset in that epoch."""
+    step, epoch, offset = place
+    lanes = each(functools.partial(first_lane, task, step=step), params, states, settings)
+    cost, metrics = task.problem.cost.result
+    entries = _entries(cost, metrics, task.record and task.record.result)
+    history = {
+        name: jnp.zeros((len(lanes.status), len(task.marks), *entry.shape), entry.dtype)
+        for name, entry in entries.items()
+    }
+    window = task.batches and task.batches.window(epoch, step, offset)
+    clock = Clock(step, step, step, jnp.int32(EVERY_STEP_UNTIL))
+    return State(lanes, lanes.motion, history, window, clock)
+
+
+def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
+    """Runs to about step `until`, or until a lane is hopeful or only `fewest` are running."""
+
+    def unfinished(state: State) -> jax.Array:
+        status, clock = state.lanes.status, state.clock
+        due = (clock.step < until) | (clock.step == clock.stop)
+        return due & (jnp.sum(status == RUNNING) > fewest) & ~jnp.any(status == HOPEFUL)
+
+    def segment(state: State) -> State:
+        state = _travel(task, state, until)
+        arrived = state.clock.step == state.clock.stop
+        return lax.cond(arrived, lambda state: _inspect(task, state), lambda state: state, state)
+
+    return lax.while_loop(unfinished, segment, state)
+
+
+def _travel(task: Task, state: State, until: jax.Array) -> State:
+    """Steps towards the next stop."""
+    clock, settings, window = state.clock, state.lanes.settings, state.window
+    limit = clock.stop
+    if task.batches is not None and window is not None:
+        window = task.batches.slide(window, clock.step)
+        limit = jnp.minimum(limit, task.batches.reach(window) - 1)
+    block = _block(task, len(state.lanes.status))
+
+    def quick(step: jax.Array, points: Any) -> Any:
+        return each(functools.partial(descend, task, step=step, window=window), points, settings)[0]
+
+    def careful(step: jax.Array, carry: Any) -> Any:
+        def move(now: Motion, settings: Settings) -> tuple[Motion, jax.Array]:
+            point, cost = descend(task, now.point, settings, step, window)
+            now = now.seeing(cost, step)
+            moves = jnp.isfinite(now.cost) & (step < limit)
+            return select(moves, now._replace(point=point, step=step + 1), now), now.cost
+
+        now, costs = carry
+        now, cost = each(move, now, settings)
+        if task.every_step:  # later steps write to the last slot, which is spare
+            slot = jnp.where(step < EVERY_STEP_UNTIL, step, len(task.marks) - 1)
+            costs = lax.dynamic_update_index_in_dim(costs, cost, slot, axis=1)
+        return now, costs
+
+    step, now = clock.step, state.now
+    if task.skips_cost:
+        end = jnp.where(step < clock.careful_until, step, jnp.minimum(limit - block + 1, until))
+        step, points = _repeat(quick, now.point, step, end, block)
+        now = now._replace(point=points, step=now.step + step - clock.step)
+    end = jnp.minimum(limit, until)
+    step, (now, costs) = _repeat(careful, (now, state.history["cost"]), step, end, block)
+    clock = clock._replace(step=jnp.minimum(step, limit))
+    return State(state.lanes, now, {**state.history, "cost": costs}, window, clock)
+
+
+def _block(task: Task, lanes: int) -> int:
+    """A GPU waits for the host at each test of a loop's condition, so short steps go in blocks."""
+    short = jax.default_backend() != "cpu" and lanes * task.operations < _SHORT_STEP
+    return _BLOCK if short and not task.optimizer.reads_value else 1
+
+
+def _repeat(body: Callable[..., Any], carry: Any, step: Any, end: Any, block: int) -> Any:
+    """Takes whole blocks of steps, as long as one begins before `end`."""
+
+    def one(_: Any, both: Any) -> Any:
+        return both[0] + 1, body(*both)
+
+    def blockful(both: Any) -> Any:
+        return one(0, both) if block == 1 else lax.fori_loop(0, block, one, both)
+
+    return lax.while_loop(lambda both: both[0] < end, blockful, (step, carry))
+
+
+def _inspect(task: Task, state: State) -> State:
+    """At a stop: writes the history if it is a mark, and gives verdicts if it is a check."""
+    step, checked, _, careful_until = state.clock
+    is_check = jnp.any(task.checks == step)
+
+    def look(lane: Lane, now: Motion) -> tuple[Lane, Motion, dict[str, jax.Array]]:
+        problem, params = task.at(step, state.window, lane.settings), now.point.params
+        cost, gradient, metrics = problem.evaluate(params, lane.settings, step)
+        now = now.seeing(cost, step)
+        judged = judge(task, lane, now, gradient, step)
+        entries = _entries(now.cost, metrics, task.record and task.record(params))
+        if task.every_step:  # then every stop is a check
+            return judged, judged.motion, entries
+        return *select(is_check, (judged, judged.motion), (lane, now)), entries
+
+    lanes, now, entries = each(look, state.lanes, state.now)
+    slot = jnp.where(task.marks == step, jnp.arange(len(task.marks)), len(task.marks) - 1).min()
+    history = {
+        name: lax.dynamic_update_index_in_dim(column, entries[name], slot, axis=1)
+        for name, column in state.history.items()
+    }
+    if task.skips_cost:
+        failed = ~jnp.isfinite(lanes.motion.cost) | (lanes.status == Status.NON_FINITE)
+        retake = jnp.any(failed & (state.lanes.status == RUNNING)) & (step > careful_until)
+        retake &= step > checked
+        lanes, now = select(retake, (state.lanes, state.lanes.motion), (lanes, now))
+        careful_until = jnp.where(retake, step, careful_until)
+        step = jnp.where(retake, checked, step)
+    stops = task.checks if task.every_step else jnp.concatenate([task.checks, task.marks])
+    stop = jnp.where(stops > step, stops, NEVER).min()
+    clock = Clock(step, jnp.where(is_check, step, checked), stop, careful_until)
+    return State(lanes, now, history, state.window, clock)
+
+
+def _entries(cost: Any, metrics: Any, records: Any) -> dict[str, Any]:
+    return {**metrics, **(records or {}), "cost": cost}
+
+
+def settle(problem: Problem, lanes: Lane, tol: Any) -> Lane:
+    """Gives each hopeful lane its certificate, or sends it back to work."""
+
+    def decide(lane: Lane) -> Lane:
+        assert lane.watch is not None
+        params, watch = lane.motion.point.params, lane.watch
+        passed, distance = certify(
+            problem, params, lane.settings, watch.origin, watch.curvature, tol
+        )
+        status = jnp.where(passed, Status.CONVERGED, lane.otherwise).astype(jnp.int32)
+        return lane._replace(status=status, watch=watch.refused(lane.motion.step, distance))
+
+    def if_hopeful(lane: Lane) -> Lane:
+        return lax.cond(lane.status == HOPEFUL, decide, lambda lane: lane, lane)
+
+    # One lane after another skips those that need nothing. A GPU would rather do all at once.
+    d = size(lanes.motion.point.params) // len(lanes.status)
+    values = len(lanes.status) * d * effort(problem.cost.program).values
+    if jax.default_backend() != "cpu" and d <= newton.DENSE_UP_TO and values < 2**28:
+        return each(if_hopeful, lanes)
+    return lax.map(if_hopeful, lanes)

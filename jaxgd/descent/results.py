@@ -1,0 +1,134 @@
+"""What `minimize` returns, and what it raises."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.core.linear import brief
+from jaxgd.core.tables import frame
+from jaxgd.descent.status import Status
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class History:
+    """A run as it went. In a sweep, `cost` and the metrics have a leading lane axis.
+
+    Attributes:
+        step: The steps that were kept. Step 0 is the start.
+        cost: The cost at each: that of the step's own batch, with minibatches. It is NaN after
+            the run has ended.
+        metrics: The values of `has_aux` and `record` at each, by name. `history[name]` is the same.
+    """
+
+    step: Any
+    cost: Any
+    metrics: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return {"step": self.step, "cost": self.cost, **self.metrics}[name]
+
+    def table(self, backend: str | None = None) -> Any:
+        """A data frame with a row for each step, and a column for each scalar metric."""
+        return frame(self.columns(), backend)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        cost = np.asarray(self.cost)
+        scalars = {"cost": cost} | {n: v for n, v in self.metrics.items() if v.shape == cost.shape}
+        where = {"lane": np.arange(len(cost))[:, None]} if cost.ndim == 2 else {}
+        columns = where | {"step": self.step} | scalars
+        return {name: np.broadcast_to(v, cost.shape).ravel() for name, v in columns.items()}
+
+    def at(self, index: Any) -> "History":
+        """The entries of one run that an index or a mask over `step` selects."""
+        return jax.tree.map(lambda column: column[index], self)
+
+    def of_lanes(self, lanes: Any) -> "History":
+        metrics = {name: column[lanes] for name, column in self.metrics.items()}
+        return History(self.step, self.cost[lanes], metrics)
+
+    def __repr__(self) -> str:
+        return f"History({np.shape(self.step)[-1]} steps of {', '.join(['cost', *self.metrics])})"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """One run. Pass it as the start of `minimize` or `sweep` to continue it.
+
+    Attributes:
+        params: Where it ended, shaped like the start. With `patience`, where its score was best.
+        cost: The cost of `params` on all the data.
+        status: The verdict: a `Status`, or an integer array under a JAX transformation.
+        steps: The steps taken, those of any run that it continues included.
+        history: The cost and the metrics along the way.
+        settings: Its learning rate if jaxgd was given one, and its values of a sweep's axes.
+        score: `score(params)`, or None without a score.
+        best_step: With `patience`, the step that `params` is from.
+        state: The optimizer's state.
+        seed: The seed of its start, its batches and its `key`.
+        path: Which code ran: "loop" for the ordinary loop, or the name of a fast path.
+        edges: The axes of its sweep on which it has the lowest or the highest value.
+    """
+
+    params: Any
+    cost: Any
+    status: Any
+    steps: Any
+    history: History
+    settings: Mapping[str, Any]
+    score: Any
+    best_step: Any
+    state: Any
+    seed: Any
+    path: str = field(metadata={"static": True})
+    edges: tuple[str, ...] = field(default=(), metadata={"static": True})
+
+    @property
+    def at_edge(self) -> bool:
+        """Whether it lies on the rim of its sweep's grid, where better settings may lie beyond."""
+        return bool(self.edges)
+
+    def __repr__(self) -> str:
+        status = self.status.name if isinstance(self.status, Status) else brief(self.status)
+        shown = {"steps": self.steps, "cost": self.cost, "score": self.score, **self.settings}
+        parts = [f"{name}={brief(value)}" for name, value in shown.items() if value is not None]
+        return f"Fit({status}, {', '.join(parts)}, path={self.path!r})"
+
+
+def history_of(marks: np.ndarray, buffers: Mapping[str, Any], steps: Any, first: int) -> History:
+    """The history from step `first` on, out of the loop's buffers, of runs that took `steps`."""
+    xp = jnp if isinstance(steps, jax.Array) else np
+    slots, lane_axes = slice(np.searchsorted(marks, first), len(marks)), np.ndim(steps)
+    late = marks[slots] > xp.asarray(steps)[..., None]
+
+    def trimmed(buffer: Any) -> Any:
+        column = buffer[(*[slice(None)] * lane_axes, slots)]
+        column = column.astype(jnp.promote_types(column.dtype, np.float32))
+        return xp.where(late.reshape(late.shape + (1,) * (column.ndim - late.ndim)), np.nan, column)
+
+    metrics = {name: trimmed(buffer) for name, buffer in buffers.items()}
+    return History(marks[slots], metrics.pop("cost"), metrics)
+
+
+class ConvergenceError(RuntimeError):
+    """A run was not healthy. `result` holds it."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped a run. `result` holds the work so far."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__(
+            "stopped. This exception's .result holds the work so far; "
+            "at a prompt or in a notebook, that is sys.last_value.result."
+        )
+        self.result = result

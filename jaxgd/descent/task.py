@@ -1,0 +1,65 @@
+"""Everything that the lanes of one compiled loop share."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxgd.core.jaxprs import effort
+from jaxgd.core.staging import Staged
+from jaxgd.descent.batches import Batches, Window
+from jaxgd.descent.optimizers import Optimizer
+from jaxgd.descent.problem import Problem, Settings
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Task:
+    problem: Problem  # on all the data
+    optimizer: Optimizer
+    batch_cost: Staged | None  # the same cost, staged for a batch
+    batches: Batches | None
+    record: Staged | None  # params -> {name: value}
+    score: Staged | None  # params -> scalar
+    checks: Any  # the steps at which verdicts are given
+    marks: Any  # the steps that the history keeps
+    last: Any  # the step at which the budget ends
+    patience: Any  # None without early stopping
+    tol: Any  # None for a run of fixed length
+    noisy: bool = field(metadata={"static": True})  # the cost differs from step to step
+    every_step: bool = field(metadata={"static": True})  # early steps write the history as they go
+    adaptive: bool = field(metadata={"static": True})  # an unstable learning rate is halved
+
+    @property
+    def converges(self) -> bool:
+        return self.tol is not None
+
+    @property
+    def skips_cost(self) -> bool:
+        """Whether most steps can do without the cost's value."""
+        return not (self.noisy or self.optimizer.reads_value)
+
+    @property
+    def operations(self) -> int:
+        """Roughly, in one step of one lane."""
+        cost = self.batch_cost or self.problem.cost
+        return (
+            3 * effort(cost.program).operations + effort(self.optimizer.update.program).operations
+        )
+
+    def at(self, step: jax.Array, window: Window | None, settings: Settings) -> Problem:
+        """The problem as this step sees it."""
+        if self.batches is None:
+            return self.problem
+        batch = self.batches.take(self.problem.data, window, settings, step)
+        return dataclasses.replace(self.problem, cost=self.batch_cost, data=batch)
+
+
+def each(function: Callable[..., Any], *lanes: Any) -> Any:
+    """`function` on every lane. A lone lane is not vmapped, so that its branches stay branches."""
+    if len(jax.tree.leaves(lanes)[0]) > 1:
+        return jax.vmap(function)(*lanes)
+    result = function(*jax.tree.map(lambda leaf: leaf[0], lanes))
+    return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], result)

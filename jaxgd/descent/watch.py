@@ -1,0 +1,70 @@
+"""Watches a run that should converge: says when it has stalled, and when to try a certificate."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd.core.vectors import flatten, norm
+from jaxgd.descent.certificate import probe_rate, radius
+from jaxgd.descent.problem import Problem, Settings
+
+_PATIENCE = 1000
+
+
+class Watch(NamedTuple):
+    origin: jax.Array  # the start, flattened
+    began: jax.Array  # its step
+    w: jax.Array  # the parameters at the last check
+    gradient: jax.Array  # and the gradient there
+    curvature: jax.Array  # the most that was seen between two checks
+    slope: jax.Array  # the size of the gradient, as the constraints leave it
+    least_slope: jax.Array
+    least_cost: jax.Array
+    improved: jax.Array  # the last step that lowered either
+    tried: jax.Array  # the step of the last certificate
+    retry_below: jax.Array  # the slope at which the next could pass
+    distance: jax.Array  # that certificate's estimate, in units of the tolerance
+
+    @classmethod
+    def first(cls, problem: Problem, params: Any, settings: Settings, step: Any) -> "Watch":
+        # A point beside the start gives a curvature, so a start at the minimum is seen at once.
+        origin = flatten(params)
+        beside, inf = origin * 1.01, jnp.full((), jnp.inf, origin.dtype)
+        gradient, zero = problem.gradient(beside, params, settings), jnp.zeros_like(inf)
+        return cls(origin, step, beside, gradient, zero, inf, inf, inf, step, step, inf, inf)
+
+    def after(
+        self, problem: Problem, params: Any, settings: Settings, cost: Any, gradient: Any, step: Any
+    ) -> "Watch":
+        w, gradient, cost = flatten(params), flatten(gradient), cost.astype(self.slope.dtype)
+        secant = norm(gradient - self.gradient) / norm(w - self.w)
+        curvature = jnp.maximum(self.curvature, jnp.where(jnp.isfinite(secant), secant, 0))
+        slope = norm(problem.pull(w, gradient, params, settings, probe_rate(curvature))[0])
+        better = (slope < self.least_slope) | (cost < self.least_cost)
+        return self._replace(
+            w=w,
+            gradient=gradient,
+            curvature=curvature,
+            slope=slope,
+            least_slope=jnp.minimum(self.least_slope, slope),
+            least_cost=jnp.minimum(self.least_cost, cost),
+            improved=jnp.where(better, step, self.improved),
+        )
+
+    def stalled(self, step: jax.Array) -> jax.Array:
+        return step - self.improved >= jnp.maximum(_PATIENCE, (step - self.began) // 2)
+
+    def unstable(self, cost: jax.Array) -> jax.Array:
+        return (cost > self.least_cost) & (self.slope > 2 * self.least_slope)
+
+    def hopeful(self, step: jax.Array, tol: Any) -> jax.Array:
+        """No minimum is nearer than slope / curvature, so until that is small none is sought."""
+        possible = self.slope <= self.curvature * radius(self.w, self.origin, tol)
+        overdue = step - self.began >= 2 * (self.tried - self.began)
+        return possible & ((self.slope < self.retry_below) | overdue)
+
+    def refused(self, step: jax.Array, distance: jax.Array) -> "Watch":
+        """The distance falls with the slope, which says when to try again."""
+        fall = jnp.where(distance > 1, jnp.clip(1.2 / distance, 0.01, 1), 0.5)
+        return self._replace(tried=step, retry_below=self.slope * fall, distance=distance)
