@@ -1,0 +1,1 @@
+"""Many runs at once, one lane for each setting."""

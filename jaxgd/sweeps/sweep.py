@@ -1,0 +1,120 @@
+"""Runs one cost under many settings at once."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxgd.core.inputs import as_data, with_checked_keywords
+from jaxgd.core.precision import accurate_products
+from jaxgd.descent.call import Call
+from jaxgd.descent.continuing import after, continued
+from jaxgd.descent.options import Options
+from jaxgd.descent.progress import progress as progress_bar
+from jaxgd.descent.results import Fit, Interrupted
+from jaxgd.sweeps import grid as grids
+from jaxgd.sweeps import ranking, resuming
+from jaxgd.sweeps.groups import axes_of, cost_axes, plan_groups
+from jaxgd.sweeps.results import Sweep, assemble
+from jaxgd.sweeps.running import RUNGS, Runner
+
+
+@accurate_products()
+def sweep(
+    cost: Callable[..., Any],
+    start: Any,
+    *data: Any,
+    learning_rate: Any = None,
+    over: Any = None,
+    prune: bool = False,
+    keep: Literal["all", "costs"] = "all",
+    progress: bool = True,
+    **options: Any,
+) -> Sweep:
+    """Runs `minimize` for every setting, side by side. A lane that fails harms no other.
+
+    Args:
+        cost, start, *data: As for `minimize`. The start may also be a `Sweep` to continue.
+        learning_rate: Many rates, which are the grid's first axis, or one for all lanes.
+        over: A dict of axes, for a grid whose last axis varies fastest. A list of dicts or a data
+            frame gives exact points. A name goes to the cost, the start function or the optimizer
+            function, whichever has a parameter of that name; if two do, write "cost.eps" or
+            "optimizer.eps". jaxgd itself takes "learning_rate", "seed", "batch_size", "steps",
+            "epochs", "optimizer" and "l1".
+        prune: Stop the worse half of the settings after 1/16, 1/8, 1/4 and 1/2 of the run.
+        keep: "costs" keeps only the verdicts, steps, costs and scores: no parameters or history.
+        progress: False hides the bar that a long sweep shows on a terminal or in a notebook.
+        **options: Any other option of `minimize`, except `check`.
+
+    Raises:
+        Interrupted: Ctrl-C was pressed. Its `result` holds the lanes that had begun.
+    """
+    many = isinstance(learning_rate, Iterable) and not isinstance(learning_rate, str)
+    many = many and getattr(learning_rate, "ndim", 1) > 0
+    if isinstance(start, Sweep) and not many and over is None:
+        grid = grids.Grid(start.settings, start.shape)
+    else:
+        grid = grids.read(learning_rate if many else None, over)
+    given = _given(options if many else {**options, "learning_rate": learning_rate}, grid, keep)
+    cost = with_checked_keywords(cost)
+    call = Call(cost, start, as_data(cost, data), given, pauses=RUNGS if prune else ())
+    call = continued(call, start) if isinstance(start, Fit) else call
+    changing = cost_axes(call, grid)
+    if prune and not given.fixed_length:
+        raise ValueError(
+            "prune=True halves the settings at shares of the run: pass steps or epochs."
+        )
+    if prune and changing and given.score is None:
+        raise ranking.incomparable(changing)
+
+    if isinstance(start, Sweep):
+        groups = resuming.plan_rest(call, grid, start)
+    else:
+        groups = plan_groups(call, grid, np.arange(grid.lanes), [], lambda call, _: call)
+    if any(group.plan.traced for group in groups):
+        raise TypeError("sweep cannot run inside a JAX transformation: use jax.vmap on minimize.")
+
+    def result(runner: Runner) -> Sweep:
+        parts = list(runner.parts.values())
+        if isinstance(start, Sweep):
+            parts = resuming.with_earlier(parts, start, keep == "all")
+        elif isinstance(start, Fit):
+            parts = [
+                p._replace(history=after(start.history, start.steps, p.history)) for p in parts
+            ]
+        starting = start.start_axes if isinstance(start, Sweep) else axes_of("start", call, grid)
+        return assemble(parts, grid, changing, starting)
+
+    with progress_bar(progress) as report:
+        runner = Runner(groups, keep == "all", report)
+        try:
+            if prune and groups:
+                runner.halve(ranking.setting_numbers(grid.settings))
+            runner.run()
+        except KeyboardInterrupt:
+            runner.halt()
+            if not runner.parts:
+                raise
+            raise Interrupted(result(runner)) from None
+    return result(runner)
+
+
+def _given(options: dict[str, Any], grid: grids.Grid, keep: str) -> Options:
+    """The options, with the first lane's value of any that is an axis."""
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name, value in options.items():
+        if name not in known:
+            raise TypeError(
+                f"sweep has no option {name!r}. Put an axis in over={{...}}, and bind an argument "
+                f"of the cost with functools.partial. The options are {', '.join(known)}."
+            )
+        if name in grid.settings and value is not None:
+            raise ValueError(f"{name} is given twice, as an argument and in over: keep one.")
+    if keep not in ("all", "costs"):
+        raise ValueError(f'keep is "all" or "costs", not {keep!r}.')
+    history = options.get("history", keep == "all")
+    history = tuple(history) if isinstance(history, Iterable) else history
+    axes = ("steps", "epochs", "batch_size")
+    firsts = {name: grids.plain(grid.settings[name][0]) for name in axes if name in grid.settings}
+    return Options(**{**options, **firsts, "history": history})
