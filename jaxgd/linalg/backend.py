@@ -26,6 +26,23 @@ def divide(a: Array, b: Array) -> Array:
     return a / (b + (b == 0)) * (b != 0)
 
 
+def squares(matrix: Array) -> Array:
+    """The sum of squares of each column."""
+    return namespace(matrix).einsum("ij,ij->j", matrix, matrix)
+
+
+def or_zero(array: Array) -> Array:
+    """Guards an eigenvalue or SVD routine, which may never return from NaN or infinity."""
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array).all(), array, 0)
+
+
+def stop_unless_finite(array: Array) -> None:
+    """Spares bad data the careful methods. Under a transformation the answer turns NaN instead."""
+    if not isinstance(array, Tracer) and not np.isfinite(np.asarray(array)).all():
+        raise FloatingPointError
+
+
 def otherwise(attempt: tuple[T, Array], fallback: Callable[[], T]) -> T:
     """The attempt's value if it says that it is good. Only if not does the fallback run."""
     value, good = attempt
@@ -100,10 +117,11 @@ def graded_svd(triangle: Array) -> tuple[Array, Array, Array]:
     The QR iteration gives that. Divide and conquer is faster, but loses the very small ones.
     """
     if isinstance(triangle, jax.Array):
-        return jax.lax.linalg.svd(triangle, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
+        factors: Any = jax.lax.linalg.svd(triangle, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
+        return factors
     from scipy.linalg import svd
 
     sizes = abs(triangle.diagonal())
     steep = np.any((sizes > 0) & (sizes < 1e-7 * sizes[0]))
-    factors: Any = svd(triangle, lapack_driver="gesvd" if steep else "gesdd")
+    factors = svd(triangle, lapack_driver="gesvd" if steep else "gesdd")
     return factors

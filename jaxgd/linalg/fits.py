@@ -1,0 +1,106 @@
+"""The public functions for data that can be read more than once."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from jaxgd.core.linear import Linear
+from jaxgd.linalg import solvers, validation
+from jaxgd.linalg.moments import recentred
+from jaxgd.linalg.placement import answer_dtype, deliver, placed
+from jaxgd.linalg.problems import Problem, grid, penalty, split
+from jaxgd.linalg.results import Layout, RidgeCV, RidgePath
+from jaxgd.linalg.roots import compress
+from jaxgd.linalg.sparse import narrowed
+from jaxgd.linalg.svd import factorise
+from jaxgd.linalg.transformations import Solver, run
+
+_ONE = Solver(solvers.solve, solvers.solve_by_svd, is_path=False)
+_PATH = Solver(lambda *given: solvers.solve_path(*given)[0], solvers.solve_path, is_path=True)
+
+
+def ridge(X: Any, y: Any, lam: Any, *, intercept: bool = False, weights: Any = None) -> Linear:
+    """The linear model that minimises `Σ weights (y - X coef - intercept)² + lam ‖coef‖²`.
+
+    At `lam=0`, where many models fit equally well, it is the one with the shortest `coef`.
+    Works under `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    Args:
+        X: Shape (n, d): a list, a NumPy or JAX array, a data frame or a SciPy sparse matrix.
+        y: Shape (n,), or (n, k) for k targets.
+        lam: The penalty, as scikit-learn's `alpha`: one number, or one for each target.
+        intercept: Whether to fit one. It is never penalised.
+        weights: Shape (n,). A weight of 2 counts a row twice.
+
+    Returns:
+        NumPy float64 arrays, or JAX arrays of the promoted dtype if any argument is JAX's.
+    """
+    problem, layout, dtype = _read(X, y, lam, intercept, weights)
+    lam = penalty(lam, problem.y.shape[1])
+    problem, lift = narrowed(problem)
+    coef, level = run(_ONE, problem, lam, layout.intercept, dtype)
+    return layout.model(lift(coef), level)
+
+
+def ridge_path(
+    X: Any, y: Any, lams: Any, *, intercept: bool = False, weights: Any = None
+) -> RidgePath:
+    """`ridge` at each of `lams`, shape (L,), from one factorisation."""
+    problem, layout, dtype = _read(X, y, lams, intercept, weights)
+    lams = grid(lams)
+    problem, lift = narrowed(problem)
+    coef, level, freedom = run(_PATH, problem, lams, layout.intercept, dtype)
+    lams = lams if dtype is None else jax.numpy.asarray(lams, dtype)
+    return layout.path(lams, lift(coef), level, freedom)
+
+
+def ridge_cv(
+    X: Any,
+    y: Any,
+    lams: Any = None,
+    *,
+    folds: Any = None,
+    intercept: bool = False,
+    weights: Any = None,
+    per_target: bool = False,
+) -> RidgeCV:
+    """`ridge` at the λ with the lowest mean squared error on held-out rows.
+
+    Args:
+        lams: Shape (L,). By default, 100 values that span the squared singular values of X.
+        folds: None for exact leave-one-out, a count of folds of consecutive rows, or a label for
+            each row. A row is held out with all of its weight.
+        per_target: Whether each column of y gets its own λ.
+    """
+    problem, layout, dtype = _read(X, y, lams, intercept, weights)
+    lams = None if lams is None else grid(lams)
+    if any(isinstance(argument, Tracer) for argument in (*problem[:3], lams, folds)):
+        raise ValueError(
+            "ridge_cv cannot go through jit, vmap or grad: call it outside, "
+            "or score the models of ridge_path yourself."
+        )
+    folds = None if folds is None else split(folds, len(problem.y))
+    problem, lift = narrowed(problem)
+    with placed(problem, layout.intercept, dtype) as rows:
+        if folds is None:
+            validation.check_two(rows.count, "rows")
+            rows = recentred(rows)
+            svd = factorise(compress(rows), rows.precise)
+            lams = validation.grid_for(svd, lams)
+            sums = validation.leave_one_out_errors(rows, svd, lams)
+        else:
+            roots = validation.fold_roots(rows, folds)
+            svd, lams, sums = validation.across_folds(roots, lams, rows.intercept, rows.precise)
+        lam, errors = validation.choose(lams, sums, svd, per_target and not problem.one_target)
+        answer = lam, lams, errors, solvers.polished(rows, svd, np.asarray(lam))
+        lam, lams, errors, (coef, level) = deliver(answer, problem, dtype)
+    return RidgeCV(lam, lams, errors, layout.model(lift(coef), level))
+
+
+def _read(X: Any, y: Any, lam: Any, intercept: bool, weights: Any) -> tuple[Problem, Layout, Any]:
+    problem = Problem.of(X, y, weights)
+    problem.check_solvable()
+    layout = Layout(bool(intercept), problem.one_target, problem.columns)
+    return problem, layout, answer_dtype(problem, lam)

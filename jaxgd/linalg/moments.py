@@ -1,0 +1,115 @@
+"""Means and sums of products, in one pass and without cancellation on large offsets."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgd.linalg.backend import EPS, Array, divide, namespace, squares
+from jaxgd.linalg.rows import Rows, stage
+
+_SAMPLE = 128
+
+
+class Centre(NamedTuple):
+    """The weighted mean of the columns of X and y, as `origin + offset`: twice the digits.
+
+    Without an intercept, both are zero.
+    """
+
+    weight: Array  # the total
+    origin: Array  # (d + k,)
+    offset: Array  # (d + k,)
+
+    def intercept(self, coef: Array) -> Array:
+        """For `coef` of shape (..., d, k)."""
+        d, mean = coef.shape[-2], self.origin + self.offset
+        return mean[d:] - mean[:d] @ coef
+
+    def rounding(self, d: int) -> Array:
+        """How much of each centred column's length may be mere rounding of its offset."""
+        return EPS / 2 * abs(self.origin[:d]) * self.weight**0.5
+
+
+class Moments(NamedTuple):
+    """Weighted sums of products, about the centre."""
+
+    centre: Centre
+    gram: Array  # XᵀX, (d, d)
+    cross: Array  # Xᵀy, (d, k)
+    spread: Array  # the diagonal of yᵀy, (k,)
+    sizes: Array  # the diagonal of XᵀX about the origin, to which rounding errors are relative
+
+
+def recentred(rows: Rows) -> Rows:
+    """The rows, read from an origin near their mean if they have an intercept."""
+    return replace(rows, origin=_origin(rows)) if rows.intercept else rows
+
+
+@stage
+def _origin(rows: Rows) -> Array:
+    """Near the mean. A constant column's is its value, so that it centres to exactly zero."""
+    xp = rows.xp
+    heaviest = 0 if rows.weights is None else rows.chosen_weights.argmax()
+    X, y, weight = rows.read(slice(heaviest, heaviest + 1) if xp is np else jax.ds(heaviest, 1))
+    anchor = xp.concatenate([X[0], y[0]])
+    weight = 1.0 if weight is None else weight[0, 0]
+    if rows.axes:
+        anchors, weights = jax.lax.all_gather((anchor, weight), rows.axes)
+        anchor, weight = anchors[weights.argmax()], weights.max()
+
+    def sums(X: Array, y: Array, weights: Array | None) -> Any:
+        moved = xp.concatenate([X, y], axis=1) - anchor
+        weighted = moved if weights is None else weights * moved
+        total = xp.asarray(float(len(X))) if weights is None else weights.sum()
+        return total, weighted.sum(0), (weighted * moved).sum(0)
+
+    if xp is np:
+        size = min(_SAMPLE, max(8, 2**17 // rows.d))
+        total, first, second = sums(*rows.read(slice(None, None, -(-rows.n // size))))
+    else:
+        total, first, second = rows.sum(sums)
+    shift = divide(first, total + weight)
+    mean, variance = anchor + shift, divide(second, total + weight) - shift**2
+    # Zero is near enough for most columns. It saves a copy, and rounds nothing.
+    return xp.where(mean**2 <= 4 * variance, 0, mean)
+
+
+@stage
+def measure(rows: Rows, *, rough: bool = False) -> Moments:
+    """The moments, in float64. `rough` asks for an accelerator's fastest float32 instead."""
+    how = {"dtype": np.float32 if rough else np.float64, "sparse": True}
+    return about_the_mean(rows, rows.sum(products, **how))
+
+
+def products(X: Array, y: Array, weights: Array | None) -> Any:
+    xp = namespace(y)
+    if weights is None:
+        ones = xp.ones_like(y[:, :1])
+    else:
+        ones = xp.sqrt(weights)
+        X, y = X * ones, y * ones
+    side = xp.concatenate([y, ones], axis=1)
+    gram = X.T @ X
+    gram = gram.toarray() if hasattr(gram, "toarray") else gram
+    return gram, (side.T @ X).T, squares(y), ones[:, 0] @ side
+
+
+def about_the_mean(rows: Rows, totals: Any) -> Moments:
+    """Moments from the totals of `products`."""
+    xp, d = rows.xp, rows.d
+    gram, cross, spread, sums = (total.astype(np.float64, copy=False) for total in totals)
+    weight, sizes = sums[-1], gram.diagonal()
+    if not rows.intercept:
+        zero = xp.zeros(d + len(spread))
+        return Moments(Centre(weight, zero, zero), gram, cross[:, :-1], spread, sizes)
+    sums = xp.concatenate([cross[:, -1], sums[:-1]])
+    offset = divide(sums, weight)
+    return Moments(
+        Centre(weight, rows.origin, offset),
+        gram - sums[:d, None] * offset[:d],
+        cross[:, :-1] - sums[:d, None] * offset[d:],
+        spread - sums[d:] * offset[d:],
+        sizes,
+    )

@@ -1,0 +1,111 @@
+"""Decides where a problem is solved and in what type the answer returns."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer, eval_context
+
+from jaxgd.linalg.backend import Array, stop_unless_finite
+from jaxgd.linalg.problems import Problem, check_size
+from jaxgd.linalg.rows import Rows, beside
+
+
+def answer_dtype(problem: Problem, lam: Any) -> Any:
+    """The promoted floating dtype if any argument is JAX's, and None for NumPy's float64."""
+    arguments = [problem.X, problem.y, problem.weights, lam]
+    if not any(isinstance(argument, jax.Array) for argument in arguments):
+        return None
+    typed = [a if isinstance(a, jax.Array) else a.dtype for a in arguments if hasattr(a, "dtype")]
+    with jax.numpy_dtype_promotion("standard"):
+        return np.dtype(jnp.result_type(*typed, float))
+
+
+def row_axes(X: Array) -> tuple[str, ...]:
+    """The mesh axes over which the rows of X are split."""
+    sharding = jax.typeof(X).sharding if isinstance(X, jax.Array) else None
+    if sharding is None or sharding.mesh.empty or sharding.mesh.manual_axes:
+        return ()
+    if isinstance(X, Tracer) and sharding.mesh.auto_axes:
+        # The compiler has not yet placed X. Splitting it as far as it goes never gathers it.
+        axes = ()
+        for axis in sharding.mesh.axis_names:
+            if len(X) % math.prod(sharding.mesh.shape[a] for a in (*axes, axis)) == 0:
+                axes += (axis,)
+    else:
+        placement: Any = sharding if isinstance(X, Tracer) else X.sharding
+        spec = placement.spec
+        axes = (spec[0] if len(spec) else None) or ()
+        axes = (axes,) if isinstance(axes, str) else tuple(axes)
+    axes = tuple(axis for axis in axes if sharding.mesh.shape[axis] > 1)
+    if axes:
+        check_size(X.shape[1], f"X is sharded and has {X.shape[1]:,} columns", "their number")
+    return axes
+
+
+@contextlib.contextmanager
+def placed(problem: Problem, intercept: bool, dtype: Any) -> Iterator[Rows]:
+    """The rows of concrete data, in a scope that computes in float64 and explains a NaN."""
+    X, y, weights = problem[:3]
+    axes, precise = (), dtype is None or dtype == np.float64
+    with contextlib.ExitStack() as scope:
+        scope.enter_context(np.errstate(all="ignore"))
+        if dtype is not None:
+            scope.enter_context(eval_context())
+            scope.enter_context(library_settings())
+        if _on_devices(X):
+            axes = row_axes(X)
+            X, y, weights = jax.tree.map(lambda array: beside(X, array, axes), (X, y, weights))
+        elif dtype is not None:
+            X, y, weights = jax.tree.map(_to_host, (X, y, weights))
+        try:
+            yield Rows(X, y, weights, intercept=intercept, precise=precise, axes=axes)
+        except FloatingPointError:
+            raise problem.blame() from None
+
+
+@contextlib.contextmanager
+def library_settings() -> Iterator[None]:
+    """Safe because no user code runs inside, and no float64 leaves unless the user has it on."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.debug_nans(False),  # a Cholesky factorisation reports failure by NaN
+    ):
+        yield
+
+
+def deliver(answer: Any, problem: Problem, dtype: Any) -> Any:
+    """The answer's arrays as `answer_dtype` promised, on the data's devices. Inside `placed`."""
+    like = next((a for a in problem[:3] if isinstance(a, jax.Array)), None)
+
+    def convert(array: Array) -> Array:
+        array = np.asarray(array, dtype)
+        stop_unless_finite(array)
+        if dtype is None:
+            return array[()]
+        return jnp.asarray(array) if like is None else beside(like, array, ())
+
+    return jax.tree.map(convert, answer)
+
+
+def solve_now(solver: Callable, problem: Problem, lam: Array, intercept: bool, dtype: Any) -> Any:
+    with placed(problem, intercept, dtype) as rows:
+        return deliver(solver(rows, np.asarray(lam, np.float64)), problem, dtype)
+
+
+def _on_devices(X: Array) -> bool:
+    """A JAX array on one CPU is in host memory, where NumPy is faster and compiles nothing."""
+    if not isinstance(X, jax.Array):
+        return False
+    devices = X.sharding.device_set
+    return len(devices) > 1 or next(iter(devices)).platform != "cpu"
+
+
+def _to_host(array: Array) -> Array:
+    return np.asarray(array) if isinstance(array, jax.Array) else array

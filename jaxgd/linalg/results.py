@@ -1,0 +1,90 @@
+"""What `ridge_path` and `ridge_cv` return."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxgd.core.linear import Linear, brief
+from jaxgd.linalg.backend import Array, namespace
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class RidgePath:
+    """A model for each λ. `path[i]` is one of them.
+
+    Attributes:
+        lams: Shape (L,), in the order given.
+        coef: Shape (L, d), or (L, d, k) for k targets.
+        intercept: Shape (L,) or (L, k). None when the models have none.
+        degrees_of_freedom: Shape (L,): the trace of the hat matrix. An intercept counts for one.
+        columns: The names of the columns, if X was a data frame.
+    """
+
+    lams: Any
+    coef: Any
+    intercept: Any
+    degrees_of_freedom: Any
+    columns: tuple[str, ...] | None = field(default=None, metadata={"static": True})
+
+    def __len__(self) -> int:
+        return len(self.lams)
+
+    def __getitem__(self, i: Any) -> Linear:
+        if isinstance(i, slice) or (isinstance(i, int) and not -len(self) <= i < len(self)):
+            raise IndexError(f"A path of {len(self)} models has no model {i}.")
+        intercept = None if self.intercept is None else self.intercept[i]
+        return Linear(self.coef[i], intercept, self.columns)
+
+    def __iter__(self) -> Iterator[Linear]:
+        return (self[i] for i in range(len(self)))
+
+    def predict(self, X: Any) -> Any:
+        """Each model's predictions: shape (L, n), or (L, n, k)."""
+        predictions = [model.predict(X) for model in self]
+        return namespace(predictions[0]).stack(predictions)
+
+    def __repr__(self) -> str:
+        freedom = brief(self.degrees_of_freedom)
+        return f"RidgePath(lams={brief(self.lams)}, degrees_of_freedom={freedom})"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class RidgeCV:
+    """The outcome of cross-validation.
+
+    Attributes:
+        lam: The λ with the lowest error; with `per_target`, shape (k,).
+        lams: Shape (L,): every λ that was tried.
+        errors: Shape (L,): the weighted mean squared held-out error, averaged over the targets.
+            With `per_target`, shape (L, k).
+        model: Fitted on all the rows at `lam`.
+    """
+
+    lam: Any
+    lams: Any
+    errors: Any
+    model: Linear
+
+    def __repr__(self) -> str:
+        return f"RidgeCV(lam={brief(self.lam)}, model={self.model})"
+
+
+class Layout(NamedTuple):
+    """How to present a solver's arrays, which always have an intercept and an axis of targets."""
+
+    intercept: bool
+    one_target: bool
+    columns: tuple[str, ...] | None
+
+    def model(self, coef: Array, intercept: Array) -> Linear:
+        if self.one_target:
+            coef, intercept = coef[..., 0], intercept.T[0]
+        return Linear(coef, intercept if self.intercept else None, self.columns)
+
+    def path(self, lams: Array, coef: Array, intercept: Array, freedom: Array) -> RidgePath:
+        stack = self.model(coef, intercept)
+        return RidgePath(lams, stack.coef, stack.intercept, freedom + self.intercept, self.columns)

@@ -1,0 +1,128 @@
+"""Ridge by the cheapest method that the data allow."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.linalg.backend import EPS, Array, divide, namespace, otherwise
+from jaxgd.linalg.cholesky import factor_and_solve
+from jaxgd.linalg.moments import Moments, measure, recentred
+from jaxgd.linalg.refinement import Estimate, imbalance, refine
+from jaxgd.linalg.roots import SMALLEST, Root, as_root, compress, easy, from_moments
+from jaxgd.linalg.rows import Rows, stage
+from jaxgd.linalg.svd import SVD, carefully, factorise
+
+Model = tuple[Array, Array]  # coef (..., d, k) and intercept (..., k)
+
+_SMALL = 2**14  # entries of X, up to which the last digits cost next to nothing
+_ROUGH_FROM = 2**33  # n d², from which a float64 Gram matrix is most of an accelerator's time
+_FLOAT32_TOLERANCE = 3e-8
+
+
+def solve(rows: Rows, lam: Array) -> Model:
+    """For one λ, or one for each target."""
+    if lam.ndim:
+        return solve_by_svd(rows, lam)[0]
+    rows = recentred(rows)
+    if rows.wide:
+        root = as_root(rows)
+        attempt = _dual(root, lam, precise=rows.precise)
+        return otherwise(attempt, lambda: polished(rows, carefully(root), lam))
+    if _rough_pays(rows):
+        attempt = _primal(rows, measure(rows, rough=True), lam, rough=True)
+        return otherwise(attempt, lambda: _solve_tall(rows, lam))
+    return _solve_tall(rows, lam)
+
+
+def solve_by_svd(rows: Rows, lam: Array) -> tuple[Model, SVD]:
+    rows = recentred(rows)
+    svd = factorise(compress(rows), rows.precise)
+    return polished(rows, svd, lam), svd
+
+
+def solve_path(rows: Rows, lams: Array) -> tuple[tuple[Array, Array, Array], SVD]:
+    svd = factorise(compress(recentred(rows)), rows.precise)
+    return path(svd, lams), svd
+
+
+@stage
+def path(svd: SVD, lams: Array) -> tuple[Array, Array, Array]:
+    """Coefficients, intercepts and the degrees of freedom of the coefficients."""
+    coef, powers = svd.coef(lams[:, None, None]), svd.values**2
+    return coef, svd.centre.intercept(coef), divide(powers, powers + lams).sum(0)
+
+
+def _rough_pays(rows: Rows) -> bool:
+    if rows.xp is np or rows.precise or jax.default_backend() == "cpu":
+        return False
+    return rows.n * rows.d**2 >= _ROUGH_FROM and 16 * rows.y.shape[1] <= rows.d
+
+
+def _solve_tall(rows: Rows, lam: Array) -> Model:
+    moments = measure(rows)
+    return otherwise(
+        _primal(rows, moments, lam, rough=False),
+        lambda: polished(rows, carefully(from_moments(rows, moments)), lam),
+    )
+
+
+@stage
+def _primal(rows: Rows, moments: Moments, lam: Array, *, rough: bool) -> tuple[Model, Array]:
+    """Cholesky on the normal equations, refined if they are not well conditioned."""
+    xp, centre = rows.xp, moments.centre
+    factor, coef, condition = factor_and_solve(moments.gram, moments.sizes, lam, moments.cross)
+    scale = factor.scale[:, 0]
+    good = (condition < (1e3 if rough else 1e10)) & (scale.min() ** 2 > SMALLEST)
+    if rows.intercept:
+        good &= condition * (centre.rounding(rows.d) / scale).max() ** 2 < 0.01
+    error, rate = EPS * condition, 10 * EPS * condition
+    if rough:
+        error, rate, tolerance = 1.0, None, _FLOAT32_TOLERANCE
+    elif not rows.precise:
+        tolerance = _FLOAT32_TOLERANCE
+    elif rows.n * rows.d > _SMALL:
+        tolerance = 1e3 * EPS
+    else:
+        error, tolerance = error * imbalance(coef, factor.scale) / 100, EPS
+    start = Estimate.of(coef, centre, xp.where(good, error, 0))
+
+    def refined() -> Estimate:
+        how: Any = {"rate": rate, "tolerance": tolerance}
+        return refine(rows, centre, lam, start, factor.solve, factor.scale, **how)
+
+    end = otherwise((start, start.error <= tolerance), refined)
+    return (end.coef, end.intercept(centre)), good & (end.error <= tolerance) if rough else good
+
+
+@stage
+def _dual(root: Root, lam: Array, *, precise: bool) -> tuple[Model, Array]:
+    """`w = Xᵀ (XXᵀ + λI)⁻¹ y`, for fewer rows than columns."""
+    xp, X = namespace(root.X), root.X
+    if not len(X):  # one row, and an intercept that fits it
+        return (X.T @ root.y, root.centre.intercept(X.T @ root.y)), xp.asarray(True)
+    kernel = X @ X.T
+    factor, shares, condition = factor_and_solve(kernel, kernel.diagonal(), lam, root.y)
+    coef = X.T @ shares
+    floor = xp.maximum(100 * condition * root.centre.rounding(X.shape[1]).max() ** 2, SMALLEST)
+    good = easy(condition, precise) & (factor.scale.min() ** 2 > floor)
+    return (coef, root.centre.intercept(coef)), good
+
+
+@stage
+def polished(rows: Rows, svd: SVD, lam: Array) -> Model:
+    """The SVD's solution, refined to the last digit unless it is near enough already."""
+    xp, centre, coef = rows.xp, svd.centre, svd.coef(lam)
+    if not rows.precise or not len(svd.values):
+        return coef, centre.intercept(coef)
+    rows = replace(rows, origin=centre.origin if rows.intercept else None)
+    start = Estimate.of(coef, centre, xp.ones(()))
+    scale = xp.sqrt((svd.basis * svd.basis) @ svd.values**2)
+
+    def refined() -> Estimate:
+        how: Any = {"rate": 10 * svd.error, "tolerance": EPS}
+        return refine(rows, centre, lam, start, lambda right: svd.solve(right, lam), scale, **how)
+
+    end = otherwise((start, easy(svd.error / EPS, True) & (rows.n * rows.d > _SMALL)), refined)
+    return end.coef, end.intercept(centre)
