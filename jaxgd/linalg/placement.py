@@ -20,7 +20,8 @@ def answer_dtype(problem: Problem, lam: Any) -> Any:
     arguments = [problem.X, problem.y, problem.weights, lam]
     if not any(isinstance(argument, jax.Array) for argument in arguments):
         return None
-    typed = [a if isinstance(a, jax.Array) else a.dtype for a in arguments if hasattr(a, "dtype")]
+    typed = [a for a in arguments if hasattr(a, "dtype")]
+    typed = [a if isinstance(a, jax.Array) else np.empty(0, a.dtype) for a in typed]
     with jax.numpy_dtype_promotion("standard"):
         return np.dtype(jnp.result_type(*typed, float))
 

@@ -28,11 +28,13 @@ class Estimate(NamedTuple):
         d = len(self.coef)
         return centre.origin[d:] - centre.origin[:d] @ self.coef + self.level
 
-
-def imbalance(coef: Array, scale: Array) -> Array:
-    """How much larger the smallest coefficient's relative error is than the largest one's."""
-    terms = abs(coef * scale)
-    return divide(terms.max(0), terms.min(0) + 1e-8 * terms.max(0)).max()
+    def imbalance(self, rows: Rows, centre: Centre, scale: Array) -> Array:
+        """How much larger the smallest parameter's relative error is than the largest one's."""
+        terms = abs(self.coef * scale)
+        largest, smallest = terms.max(0), terms.min(0)
+        if rows.intercept:
+            smallest = rows.xp.minimum(smallest, abs(self.intercept(centre)) * centre.weight**0.5)
+        return (largest / (smallest + 1e-8 * largest + 1e-300)).max()
 
 
 def refine(
@@ -63,7 +65,8 @@ def refine(
         coef = coef + change
         size = xp.sqrt(divide(squares(change * scale), squares(coef * scale)).max())
         error = size * (xp.where(count > 0, 2 * divide(size, before), 1) if rate is None else rate)
-        error = error * imbalance(coef, scale) if exact else error
+        if exact:
+            error *= Estimate(coef, level, error).imbalance(rows, centre, scale)
         return Estimate(coef, level, error), size, count + 1
 
     def go_on(state: Any) -> Array:

@@ -146,13 +146,17 @@ class Rows:
         return max(1, entries // max(self.d, self.y.shape[1], width))
 
 
+def by_rows(axes: tuple[str, ...]) -> jax.P:
+    return jax.P(axes) if axes else jax.P()
+
+
 def beside(X: Array, array: Array, axes: tuple[str, ...]) -> jax.Array:
     """`array` on the devices of X, with its rows split over `axes`."""
     # JAX remembers a NumPy array's conversion by identity: give it an object of its own.
     array = array.view() if isinstance(array, np.ndarray) else array
     if jax.typeof(X).sharding.mesh.empty:
         return jax.device_put(array, X.sharding if X.committed else None)
-    return jax.device_put(array, jax.NamedSharding(X.sharding.mesh, jax.P(axes or None)))
+    return jax.device_put(array, jax.NamedSharding(X.sharding.mesh, by_rows(axes)))
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -192,5 +196,5 @@ def stage(function: Function) -> Function:
 def _placement(argument: Any) -> Any:
     if not isinstance(argument, Rows):
         return jax.P()
-    specs = jax.tree.map(lambda _: jax.P(argument.axes or None), argument)
+    specs = jax.tree.map(lambda _: by_rows(argument.axes), argument)
     return replace(specs, origin=None if argument.origin is None else jax.P())

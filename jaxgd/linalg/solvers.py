@@ -9,7 +9,7 @@ import numpy as np
 from jaxgd.linalg.backend import EPS, Array, divide, namespace, otherwise
 from jaxgd.linalg.cholesky import factor_and_solve
 from jaxgd.linalg.moments import Moments, measure, recentred
-from jaxgd.linalg.refinement import Estimate, imbalance, refine
+from jaxgd.linalg.refinement import Estimate, refine
 from jaxgd.linalg.roots import SMALLEST, Root, as_root, compress, easy, from_moments
 from jaxgd.linalg.rows import Rows, stage
 from jaxgd.linalg.svd import SVD, carefully, factorise
@@ -77,7 +77,8 @@ def _primal(rows: Rows, moments: Moments, lam: Array, *, rough: bool) -> tuple[M
     good = (condition < (1e3 if rough else 1e10)) & (scale.min() ** 2 > SMALLEST)
     if rows.intercept:
         good &= condition * (centre.rounding(rows.d) / scale).max() ** 2 < 0.01
-    error, rate = EPS * condition, 10 * EPS * condition
+    start = Estimate.of(coef, centre, EPS * condition)
+    error, rate = start.error, 10 * start.error
     if rough:
         error, rate, tolerance = 1.0, None, _FLOAT32_TOLERANCE
     elif not rows.precise:
@@ -85,8 +86,8 @@ def _primal(rows: Rows, moments: Moments, lam: Array, *, rough: bool) -> tuple[M
     elif rows.n * rows.d > _SMALL:
         tolerance = 1e3 * EPS
     else:
-        error, tolerance = error * imbalance(coef, factor.scale) / 100, EPS
-    start = Estimate.of(coef, centre, xp.where(good, error, 0))
+        error, tolerance = error * start.imbalance(rows, centre, factor.scale) / 100, EPS
+    start = start._replace(error=xp.where(good, error, 0))
 
     def refined() -> Estimate:
         how: Any = {"rate": rate, "tolerance": tolerance}

@@ -19,7 +19,7 @@ from jaxgd.linalg.backend import Array, divide
 from jaxgd.linalg.placement import library_settings, row_axes, solve_now
 from jaxgd.linalg.problems import Problem
 from jaxgd.linalg.roots import weighted
-from jaxgd.linalg.rows import Rows, stage
+from jaxgd.linalg.rows import Rows, by_rows, stage
 from jaxgd.linalg.svd import SVD
 
 _NAMES = ("X", "y", "weights", "lam")
@@ -139,8 +139,8 @@ def _compiled(
 def _traced_rows(X: Array, y: Array, weights: Array | None, **static: Any) -> Rows:
     mesh = jax.typeof(X).sharding.mesh
     if mesh.explicit_axes:
-        by_rows = jax.NamedSharding(mesh, jax.P(static["axes"] or None))
-        X, y, weights = jax.sharding.reshard((X, y, weights), by_rows)
+        sharding = jax.NamedSharding(mesh, by_rows(static["axes"]))
+        X, y, weights = jax.sharding.reshard((X, y, weights), sharding)
     return Rows(X, y, weights, **static)
 
 
