@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxgd import analytic, costs, linalg
+    from jaxgd import analytic, costs, linalg, plot
     from jaxgd.core.linear import Linear
     from jaxgd.descent.minimize import minimize
     from jaxgd.descent.results import ConvergenceError, Fit, History, Interrupted
@@ -41,6 +41,7 @@ __all__ = [
     "costs",
     "linalg",
     "minimize",
+    "plot",
     "sweep",
 ]
 

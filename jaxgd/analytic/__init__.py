@@ -1,6 +1,9 @@
 """What an optimizer should have done: exact answers to hold runs against."""
 
+from jaxgd.analytic import problems
 from jaxgd.analytic.curvature import sharpness
-from jaxgd.analytic.quadratics import Quadratic, quadratic
+from jaxgd.analytic.known import Problem, problem
+from jaxgd.analytic.quadratics import quadratic
+from jaxgd.analytic.theory import Quadratic
 
-__all__ = ["Quadratic", "quadratic", "sharpness"]
+__all__ = ["Problem", "Quadratic", "problem", "problems", "quadratic", "sharpness"]

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.core.display import html_record, html_table
 from jaxgd.core.linear import brief
 from jaxgd.core.tables import frame
+from jaxgd.descent.crossing import first_below
 from jaxgd.descent.status import Status
 
 
@@ -43,6 +45,19 @@ class History:
         columns = where | {"step": self.step} | scalars
         return {name: np.broadcast_to(v, cost.shape).ravel() for name, v in columns.items()}
 
+    def steps_to(self, target: float, name: str = "error") -> Any:
+        """When the metric `name`, or "cost", first fell to `target`: infinity if it never did.
+
+        Between two steps that were kept, it is taken to fall geometrically.
+        """
+        scalars = [n for n in ("cost", *self.metrics) if self[n].shape == self.cost.shape]
+        if name not in scalars or not len(self.step):
+            raise ValueError(
+                f"The history has no scalar {name!r}; it has {len(self.step)} steps of {scalars}. "
+                f"Run with a history, and record={{{name!r}: function}}, such as a problem's error."
+            )
+        return first_below(np.asarray(self.step), np.asarray(self[name], float), target)
+
     def at(self, index: Any) -> "History":
         """The entries of one run that an index or a mask over `step` selects."""
         return jax.tree.map(lambda column: column[index], self)
@@ -53,6 +68,9 @@ class History:
 
     def __repr__(self) -> str:
         return f"History({np.shape(self.step)[-1]} steps of {', '.join(['cost', *self.metrics])})"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), self.columns())
 
 
 @jax.tree_util.register_dataclass
@@ -94,10 +112,18 @@ class Fit:
         return bool(self.edges)
 
     def __repr__(self) -> str:
+        status, shown = self._shown()
+        parts = [f"{name}={brief(value)}" for name, value in shown.items()]
+        return f"Fit({status}, {', '.join(parts)}, path={self.path!r})"
+
+    def _repr_html_(self) -> str:
+        status, shown = self._shown()
+        return html_record(f"Fit: {status}", shown | {"path": self.path})
+
+    def _shown(self) -> tuple[str, dict[str, Any]]:
         status = self.status.name if isinstance(self.status, Status) else brief(self.status)
         shown = {"steps": self.steps, "cost": self.cost, "score": self.score, **self.settings}
-        parts = [f"{name}={brief(value)}" for name, value in shown.items() if value is not None]
-        return f"Fit({status}, {', '.join(parts)}, path={self.path!r})"
+        return status, {name: value for name, value in shown.items() if value is not None}
 
 
 def history_of(marks: np.ndarray, buffers: Mapping[str, Any], steps: Any, first: int) -> History:

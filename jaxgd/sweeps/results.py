@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd.core.display import html_table
 from jaxgd.core.tables import frame
 from jaxgd.descent.results import ConvergenceError, Fit, History
 from jaxgd.descent.status import Status, healthy
@@ -152,6 +153,10 @@ class Sweep:
         path = self._paths[self._path_numbers[lanes[0]]]
         return Part(lanes, summary, self.history.of_lanes(lanes), point, path)
 
+    def steps_to(self, target: float, name: str = "error") -> np.ndarray:
+        """Each lane's steps until the recorded metric `name` fell to `target`, or infinity."""
+        return self.history.steps_to(target, name)
+
     def to_grid(self, values: Any) -> Any:
         """Any array or pytree with a lane axis, with the grid's axes in its place."""
         return jax.tree.map(lambda leaf: leaf.reshape(self.shape + leaf.shape[1:]), values)
@@ -205,6 +210,9 @@ class Sweep:
     def __repr__(self) -> str:
         axes = ", ".join(self._names)
         return f"Sweep({len(self):,} lanes over {axes}: {self._counts()}, path={self.path!r})"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), {"lane": range(len(self))} | self.columns())
 
 
 def assemble(

@@ -1,0 +1,237 @@
+"""Everything that is known exactly about a quadratic cost, and about descent on it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+from jaxgd.analytic.recurrence import Recurrence, first_within
+from jaxgd.analytic.reduction import Reduction
+from jaxgd.core.display import html_record
+from jaxgd.core.precision import accurate_products
+from jaxgd.core.vectors import unflatten
+from jaxgd.linalg.spectrum import decompose
+
+Method = Literal["descent", "heavy_ball", "nesterov"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Quadratic:
+    """A quadratic cost, reduced to a d×d problem. `quadratic` makes one.
+
+    `learning_rate`, `momentum` and `nesterov` mean what they do in `optax.sgd`. Each may be an
+    array, with an entry for each lane: they are broadcast together.
+
+    Attributes:
+        minimizer: The parameters at the minimum, shaped like the start. Where there are many,
+            the one nearest the start, which is where plain descent lands.
+        start: The start that it was made with.
+        reduction: The Hessian and the minimizer in float64, over the leaves laid end to end.
+    """
+
+    minimizer: Any
+    start: Any
+    reduction: Reduction
+
+    @property
+    def minimum(self) -> float:
+        return float(self.reduction.minimum)
+
+    @property
+    def eigenvalues(self) -> np.ndarray:
+        """Of the Hessian, in rising order. A flat direction's is exactly zero."""
+        return self._eigen[0]
+
+    @property
+    def condition_number(self) -> float:
+        """The largest eigenvalue over the smallest: infinite if some direction is flat."""
+        return _ratio(self.eigenvalues[-1], self.eigenvalues[0])
+
+    @property
+    def max_stable_rate(self) -> float:
+        """Plain descent diverges above this learning rate."""
+        return _ratio(2, self.eigenvalues[-1])
+
+    @property
+    def optimal_rate(self) -> float:
+        """The learning rate at which plain descent converges fastest."""
+        return _ratio(2, self._extremes.sum())
+
+    def gap(self, params: Any) -> Any:
+        """The cost above the minimum, free of cancellation. Leading lane axes are kept."""
+        error = self._error(params)
+        with accurate_products(), np.errstate(over="ignore", invalid="ignore"):
+            return abs((error @ self.reduction.hessian * error).sum(-1)) / 2
+
+    def distance(self, params: Any) -> Any:
+        """The Euclidean distance to the nearest minimizer. Leading lane axes are kept."""
+        error, flat = self._error(params), self._eigen[1][:, self.eigenvalues == 0]
+        with accurate_products(), np.errstate(over="ignore", invalid="ignore"):
+            error = error - error @ flat @ flat.T if flat.size else error
+            return (error**2).sum(-1) ** 0.5
+
+    def descent(
+        self,
+        start: Any,
+        *,
+        learning_rate: Any = 0.01,
+        steps: Any,
+        momentum: Any = 0,
+        nesterov: Any = False,
+    ) -> Any:
+        """Where `optax.sgd` will be after `steps`, in a time that does not depend on how many.
+
+        Returns parameters in NumPy float64. Their leading axes are the lanes', then those of
+        `steps`, as in a sweep's history.
+        """
+        steps = _numbers("steps", steps, "whole numbers, zero or more", _is_count)
+        modes, parts = self._lanes(start, learning_rate, momentum, nesterov)
+        spaced = (..., *[None] * steps.ndim, slice(None))
+        parts, left = parts[spaced], modes.at(spaced).remaining(steps[..., None])
+        with np.errstate(over="ignore", invalid="ignore"):
+            error = np.where(parts == 0, 0, parts * left) @ self._eigen[1].T
+        like = jax.tree.map(lambda leaf: np.empty(leaf.shape), self.minimizer)
+        return unflatten(self.reduction.center + error, like)
+
+    def steps_to(
+        self,
+        start: Any,
+        target: float,
+        *,
+        learning_rate: Any = 0.01,
+        momentum: Any = 0,
+        nesterov: Any = False,
+        hold: int = 1,
+    ) -> Any:
+        """The first step at which `distance` is at most `target` times that of the start.
+
+        It is infinite if there is none. With `hold`, it is the first of that many in a row.
+        """
+        target = float(_numbers("target", target, "positive", lambda x: x > 0))
+        hold = int(_numbers("hold", hold, "a whole number from 1", lambda n: _is_count(n - 1)))
+        modes, parts = self._lanes(start, learning_rate, momentum, nesterov)
+        lanes, parts = parts.shape[:-1], parts * (self.eigenvalues > 0)
+        length = np.linalg.norm(parts, axis=-1, keepdims=True)
+        arrays = modes, parts / np.where(length > 0, length, 1)
+        modes, parts = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), arrays)
+        return first_within(modes, parts, target, hold).reshape(lanes)[()]
+
+    def contraction(self, learning_rate: Any, momentum: Any = 0, nesterov: Any = False) -> Any:
+        """The factor by which each step shrinks the distance, in the long run. Above 1 it grows."""
+        return np.exp(_modes(self._extremes, learning_rate, momentum, nesterov).decay.max(-1))
+
+    def stability_limit(self, momentum: Any = 0, nesterov: Any = False) -> Any:
+        """The learning rate above which the method diverges."""
+        momentum = _momentum(momentum)
+        return self.max_stable_rate * (1 + momentum) / (1 + 2 * momentum * np.asarray(nesterov))
+
+    def best_settings(self, method: Method = "descent") -> dict[str, Any]:
+        """The keywords of `optax.sgd` that give the method its smallest `contraction`."""
+        low, high = self._extremes.tolist()
+        if not high:
+            raise ValueError("The cost is constant, so no learning rate is better than another.")
+        if method == "descent":
+            return {"learning_rate": self.optimal_rate}
+        if method == "heavy_ball":
+            total, difference = high**0.5 + low**0.5, high**0.5 - low**0.5
+            return {"learning_rate": 4 / total**2, "momentum": (difference / total) ** 2}
+        if method == "nesterov":
+            root = (3 * (high / low) + 1) ** 0.5
+            rate, momentum = 4 / (3 * high + low), (root - 2) / (root + 2)
+            return {"learning_rate": rate, "momentum": momentum, "nesterov": True}
+        raise ValueError(f'method is "descent", "heavy_ball" or "nesterov", not {method!r}.')
+
+    @functools.cached_property
+    def _eigen(self) -> tuple[np.ndarray, np.ndarray]:
+        hessian, d = self.reduction.hessian, len(self.reduction.center)
+        flat = d - int(self.reduction.rank)
+        values, vectors = np.linalg.eigh(hessian)
+        if flat < d and values[flat] < 1e-6 * values[-1]:
+            # Columns in very different units: the SVD of a root keeps twice as many digits.
+            scaled = decompose(hessian, 0.0)
+            root = scaled.scale[:, None] * scaled.vectors * np.sqrt(abs(scaled.values))
+            vectors, roots, _ = np.linalg.svd(root[:, flat:])
+            values, vectors = np.r_[np.zeros(flat), roots[::-1] ** 2], vectors[:, ::-1]
+        values[:flat] = 0
+        values.flags.writeable = False
+        return values, vectors
+
+    @property
+    def _extremes(self) -> np.ndarray:
+        """The lowest and the highest eigenvalue. Descent never moves along a flat direction."""
+        return self.eigenvalues[[-int(self.reduction.rank), -1]]
+
+    def _lanes(self, start: Any, *settings: Any) -> tuple[Recurrence, np.ndarray]:
+        """The recurrence and the start's error along each eigenvector, shape (*lanes, d)."""
+        parts, modes = self._error(start) @ self._eigen[1], _modes(self.eigenvalues, *settings)
+        if not np.isfinite(parts).all():
+            raise ValueError("The start holds NaN or infinity: give it finite numbers.")
+        parts, *fields = np.broadcast_arrays(parts, *modes)
+        return Recurrence(*fields), parts
+
+    def _error(self, params: Any) -> Any:
+        """`params` less the minimizer, as vectors of shape (..., d)."""
+        leaves, likes = jax.tree.leaves(params), jax.tree.leaves(self.minimizer)
+        xp: Any = jnp if any(isinstance(leaf, Tracer) for leaf in leaves) else np
+        shapes = [np.shape(leaf) for leaf in leaves]
+        lanes = shapes[0][: max(0, len(shapes[0]) - likes[0].ndim)]
+        if shapes != [lanes + like.shape for like in likes]:
+            raise ValueError(
+                f"The parameters have shapes {shapes}, but the cost was reduced for shapes "
+                f"{[like.shape for like in likes]}. Pass parameters shaped like its start."
+            )
+        pairs = zip(leaves, likes, strict=True)
+        vectors = [xp.asarray(leaf).reshape(*lanes, like.size) for leaf, like in pairs]
+        return xp.concatenate(vectors, -1) - self.reduction.center
+
+    def __repr__(self) -> str:
+        return (
+            f"Quadratic({len(self.eigenvalues)} parameters, minimum={self.minimum:.6g}, "
+            f"condition_number={self.condition_number:.5g}, "
+            f"max_stable_rate={self.max_stable_rate:.6g})"
+        )
+
+    def _repr_html_(self) -> str:
+        names = "minimum", "eigenvalues", "condition_number", "max_stable_rate", "optimal_rate"
+        return html_record("Quadratic", {name: getattr(self, name) for name in names})
+
+
+def _modes(eigenvalues: np.ndarray, rate: Any, momentum: Any, nesterov: Any) -> Recurrence:
+    rate = _numbers("learning_rate", rate, "finite and positive", lambda x: (x > 0) & (x < np.inf))
+    momentum, nesterov = _momentum(momentum), np.asarray(nesterov, bool)
+    try:
+        np.broadcast(rate, momentum, nesterov)
+    except ValueError:
+        raise ValueError(
+            f"learning_rate, momentum and nesterov have shapes {rate.shape}, {momentum.shape} and "
+            f"{nesterov.shape}, which do not broadcast. For a grid, pass rates[:, None]."
+        ) from None
+    return Recurrence.of(rate[..., None] * eigenvalues, momentum[..., None], nesterov[..., None])
+
+
+def _momentum(value: Any) -> np.ndarray:
+    value = 0 if value is None else value
+    return _numbers("momentum", value, "from 0 to 1", lambda x: (x >= 0) & (x <= 1))
+
+
+def _is_count(values: np.ndarray) -> np.ndarray:
+    return (values >= 0) & (values < np.inf) & (values == np.floor(values))
+
+
+def _numbers(name: str, values: Any, wanted: str, valid: Any) -> np.ndarray:
+    array = np.asarray(values)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be a number or an array of them, not {values!r:.60}.")
+    array = array.astype(float)
+    if not valid(array).all():
+        raise ValueError(f"{name} must be {wanted}, not {array[~valid(array)][0]:g}.")
+    return array
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    return float(numerator / denominator) if denominator else np.inf

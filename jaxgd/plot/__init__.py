@@ -1,0 +1,11 @@
+"""Plots of results. Each draws on `ax`, or on a new figure, and returns the axes.
+
+They need matplotlib, which is imported only when one is drawn.
+"""
+
+from jaxgd.plot.contours import paths
+from jaxgd.plot.curves import cost
+from jaxgd.plot.outcomes import grid, rates
+from jaxgd.plot.ridge import ridge_cv, ridge_path
+
+__all__ = ["cost", "grid", "paths", "rates", "ridge_cv", "ridge_path"]

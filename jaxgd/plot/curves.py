@@ -1,0 +1,116 @@
+"""Plots against the step."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.analytic import Problem, Quadratic
+from jaxgd.core.vectors import coarsest_eps
+from jaxgd.plot import style
+from jaxgd.plot.style import Runs, Trace
+
+_HEADROOM = 100  # how far above its start a diverging run is followed
+_SGD = ("learning_rate", "momentum", "nesterov")
+
+
+def cost(
+    runs: Runs,
+    exact: Quadratic | Problem | None = None,
+    *,
+    metric: str = "cost",
+    ax: Any = None,
+    **settings: Any,
+) -> Any:
+    """The cost against the step, for a `Fit`, a `Sweep`, or a dict of fits by name.
+
+    Args:
+        exact: Draws the gap above its minimum. If it is quadratic, dots mark the exact curve of
+            `optax.sgd` from its start, at each run's settings.
+        metric: Draws this entry of the history in place of the cost.
+        **settings: `learning_rate`, `momentum` or `nesterov` for the exact curve, where the run
+            does not know them, as with a ready optimizer.
+    """
+    traces, quadratic = style.traces(runs), style.quadratic_of(exact)
+    if unknown := settings.keys() - set(_SGD):
+        raise TypeError(f"plot.cost has no option {unknown.pop()!r}.")
+    for trace in traces:
+        if np.ndim(trace.values.get(metric, 0)) != 1:
+            raise ValueError(f"The history has no scalar {metric!r}: it has {list(trace.values)}.")
+    gaps = exact is not None and metric == "cost"
+    values = [_gap(trace, exact) if gaps else trace.values[metric] for trace in traces]
+    ax = style.axes(ax)
+    low, high = _limits(traces, values)
+    logarithmic = low > 0 and (gaps or high > 20 * low)
+    ax.set(xlabel="step", ylabel="cost above the minimum" if gaps else style.text(metric))
+    ax.set_yscale("log" if logarithmic else "linear")
+    if np.isfinite(low) and low < high:
+        ax.set_ylim(_padded(low, high, logarithmic))
+    # Far outside the frame, a value only has to give its line a direction.
+    far = 1e6 * max(abs(low), abs(high))
+    lines = [np.c_[t.step, np.clip(v, -far, far)] for t, v in zip(traces, values, strict=True)]
+    style.draw_lines(ax, traces, lines)
+    if gaps and quadratic is not None:
+        _exact_curves(ax, quadratic, traces, lines, settings, far)
+    ends = [trace.step.max(initial=0) for trace in traces if not trace.failed]
+    if ends and max(ends) > max(1000, 30 * min(ends)):
+        ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+        ax.set_xlim(0, None)
+    style.legend(ax, loc="lower left" if len(traces) > style.MOST_NAMED else "best")
+    return ax
+
+
+def _gap(trace: Trace, exact: Any) -> np.ndarray:
+    """NaN where the rounding of the cost hides it. A recorded gap has no such floor."""
+    if "gap" in trace.values:
+        gap, floor = trace.values["gap"], 0.0
+    else:
+        gap = trace.values["cost"] - exact.minimum
+        floor = 8 * coarsest_eps(exact.minimizer) * abs(exact.minimum)
+    return np.where(gap > floor, gap, np.nan)
+
+
+def _limits(traces: list[Trace], values: list[np.ndarray]) -> tuple[float, float]:
+    """The range to show. Runs that failed may widen it only so far."""
+    finite = [v[np.isfinite(v)] for v in values]
+    sound = [v[:1] if trace.failed else v for trace, v in zip(traces, finite, strict=True)]
+    sound, every = np.concatenate(sound), np.concatenate(finite)
+    if not sound.size:
+        return np.nan, np.nan
+    if all(trace.failed for trace in traces):
+        sound = np.clip(every, -1e30, 1e30)
+    low, high = sound.min(), sound.max()
+    if low >= 0 and every.min() >= 0 and (positive := every[every > 0]).size:
+        low = positive.min()
+        return low, min(every.max(), high * (_HEADROOM if high > 20 * low else 1.5))
+    return max(every.min(), low - (high - low)), min(every.max(), high + (high - low))
+
+
+def _padded(low: float, high: float, logarithmic: bool) -> np.ndarray:
+    ends = np.log([low, high]) if logarithmic else np.array([low, high])
+    ends += np.array([-0.04, 0.04]) * np.ptp(ends)
+    return np.exp(ends) if logarithmic else ends
+
+
+def _exact_curves(
+    ax: Any, exact: Quadratic, traces: list[Trace], lines: list[Any], given: Any, far: float
+) -> None:
+    chosen = np.arange(len(traces))
+    if len(traces) > style.MOST_NAMED:
+        sound = np.flatnonzero([not trace.failed for trace in traces])
+        chosen = np.unique(sound[np.linspace(0, len(sound) - 1, min(6, len(sound))).astype(int)])
+    label, first = "exact", exact.gap(jax.device_get(exact.start))
+    for trace, line in ((traces[i], lines[i]) for i in chosen):
+        own = {name: trace.settings[name] for name in _SGD if name in trace.settings} | given
+        if "learning_rate" not in own or not len(line):
+            continue
+        if trace.step[0] == 0 and not np.isclose(
+            line[0, 1], first, 1e-3, 1e-5 * abs(exact.minimum)
+        ):
+            raise ValueError(
+                f"The run starts {line[0, 1]:.6g} above the minimum, but exact starts {first:.6g} "
+                "above it. Make exact from the run's own cost, start and data."
+            )
+        gap = exact.gap(exact.descent(exact.start, steps=trace.step, **own))
+        ax.plot(trace.step, np.clip(gap, None, far), ":", color="black", label=label, zorder=3)
+        label = None
