@@ -10,6 +10,7 @@ from jax import lax
 
 import jaxgd
 from benchmarks.harness import Race, job
+from jaxgd.core.precision import accurate_products
 
 
 def squares(w, X, y):
@@ -35,7 +36,7 @@ def classification(n, d):
 
 def compiled(function, *args):
     """A peer: compiled once, with products as accurate as jaxgd's."""
-    function = jax.jit(jax.default_matmul_precision("highest")(function))
+    function = jax.jit(accurate_products()(function))
     return lambda: function(*args)
 
 
@@ -130,7 +131,10 @@ def network_study(steps):
         "bias": jnp.zeros(width),
         "out": jnp.zeros((width, 10)),
     }
-    grid = {"learning_rate": np.geomspace(1e-4, 3e-2, 32), "weight_decay": np.geomspace(0.01, 10, 8)}
+    grid = {
+        "learning_rate": np.geomspace(1e-4, 3e-2, 32),
+        "weight_decay": np.geomspace(0.01, 10, 8),
+    }
     settings = [axis.ravel().astype("f") for axis in np.meshgrid(*grid.values(), indexing="ij")]
     train, validation = (X[:256], y[:256]), (X[256:], y[256:])
 
@@ -168,7 +172,11 @@ def one_small_run(target):
         yield Race(
             f"one run of logistic 512×16, {steps:,} steps",
             lambda n=steps: jaxgd.minimize(logistic, start, X, y, steps=n, fast=False).params,
-            {"optimistix": compiled(functools.partial(by_optimistix, logistic, steps, 0.01, 0.0), X, y)},
+            {
+                "optimistix": compiled(
+                    functools.partial(by_optimistix, logistic, steps, 0.01, 0.0), X, y
+                )
+            },
             target,
         )
 

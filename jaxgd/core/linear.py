@@ -9,6 +9,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxgd.core.arrays import as_array, column_names
+from jaxgd.core.precision import matmul_precision
 
 
 @jax.tree_util.register_dataclass
@@ -44,8 +45,7 @@ class Linear:
         if hasattr(X, "tocsr") or not any(isinstance(a, jax.Array) for a in (X, coef)):
             product = X @ np.asarray(coef)
         else:
-            chosen = getattr(jax.config, "jax_default_matmul_precision")  # noqa: B009
-            product = jnp.matmul(X, coef, precision=chosen or "highest")
+            product = jnp.matmul(X, coef, precision=matmul_precision())
         return product if self.intercept is None else product + self.intercept
 
     def __repr__(self) -> str:

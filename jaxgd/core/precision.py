@@ -14,7 +14,9 @@ _MOST_ROUNDING = 1e-3  # as a share of a column's range
 
 def matmul_precision() -> Any:
     """The user's choice, or else the one that keeps a GPU from rounding products to TF32."""
-    return getattr(jax.config, "jax_default_matmul_precision") or "highest"  # noqa: B009
+    # A CPU's products are true float32 already, and "highest" makes small ones 8 times slower.
+    accurate = None if jax.default_backend() == "cpu" else "highest"
+    return getattr(jax.config, "jax_default_matmul_precision") or accurate  # noqa: B009
 
 
 @contextlib.contextmanager
