@@ -1,16 +1,29 @@
 """The `jaxgd` command. Nothing heavy is imported until the arguments have been read."""
 
-import argparse
+import io
+import sys
 from collections.abc import Sequence
+
+from jaxgd.cli.arguments import parser
+
+_EXPECTED = (ValueError, OSError, EOFError, RuntimeError, MemoryError, ModuleNotFoundError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("jaxgd")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands.add_parser("demo", help="sweep learning rates on generated data")
-    parser.parse_args(argv)
+    """Runs a command, and returns its exit code."""
+    arguments = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that a terminal cannot show
+    try:
+        from jaxgd.cli.commands import run
 
-    from jaxgd.cli.demo import demo
-
-    print(demo())
+        run(arguments)
+    except KeyboardInterrupt:
+        print("jaxgd: interrupted", file=sys.stderr)
+        return 130
+    except _EXPECTED as error:
+        named = isinstance(error, OSError) and error.filename
+        message = f"{named}: {getattr(error, 'strerror', '')}" if named else str(error)
+        print(f"jaxgd: {message or type(error).__name__}", file=sys.stderr)
+        return 1
     return 0

@@ -1,13 +1,16 @@
 """Lays results out for a terminal."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxgd.core.linear import Linear
 from jaxgd.descent.status import Status
 from jaxgd.sweeps.results import Sweep
 
+INTERCEPT = "(intercept)"
 _RUNGS = 14
 _BAR = 24
 
@@ -25,14 +28,30 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     return [("  " + "   ".join(row)).rstrip() for row in padded]
 
 
-def coefficients(names: Sequence[str], models: Mapping[str, Any]) -> str:
-    """A row for each name and the intercept, and a column for each model."""
-    columns = [[*np.asarray(model.coef), model.intercept] for model in models.values()]
-    rows = [
-        [name, *(f"{float(value):.7g}" for value in values)]
-        for name, *values in zip([*names, "(intercept)"], *columns, strict=True)
-    ]
-    return "\n".join(aligned([["", *models], *rows], "<" + ">" * len(models)))
+def printable(name: str) -> str:
+    """A user's text on one line, with no codes for the terminal to obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(name.split()))
+
+
+def heading(title: str, target: str, rows: int) -> str:
+    return f"{title} of {printable(target)}, on {rows:,} row{'s' * (rows != 1)}."
+
+
+def coefficient_rows(names: Sequence[str], models: Mapping[str, Linear]) -> list[Sequence[Any]]:
+    """A header, then a row for each name and the intercept, with a column for each model."""
+    columns = [[*np.asarray(model.coef), float(model.intercept)] for model in models.values()]
+    return [["column", *models], *zip([*names, INTERCEPT], *columns, strict=True)]
+
+
+def coefficients(names: Sequence[str], models: Mapping[str, Linear]) -> str:
+    header, *rows = coefficient_rows(names, models)
+    rows = [[printable(name), *map("{:.7g}".format, values)] for name, *values in rows]
+    return "\n".join(aligned([header, *rows], "<" + ">" * len(models)))
+
+
+def tally(runs: Sweep) -> str:
+    counts = (f"{n:,} {verdict(status)}" for status, n in Counter(runs.status.tolist()).items())
+    return f"Of {len(runs):,} rates: {', '.join(counts)}."
 
 
 def ladder(runs: Sweep, limit: float | None) -> str:
@@ -40,9 +59,7 @@ def ladder(runs: Sweep, limit: float | None) -> str:
     rates, status, steps = runs.settings["learning_rate"], runs.status, runs.steps
     changes = np.flatnonzero(np.diff(status))[:_RUNGS]
     spaced = np.linspace(0, len(runs) - 1, _RUNGS).round().astype(int)
-    best = (
-        np.flatnonzero(rates == runs.best.settings["learning_rate"]) if runs.healthy.any() else []
-    )
+    best = np.flatnonzero(rates == runs.best.settings["learning_rate"])
     shown = sorted(map(int, {*spaced, *changes, *(changes + 1), *best}))
 
     def row(lane: int) -> list[str]:
@@ -55,5 +72,4 @@ def ladder(runs: Sweep, limit: float | None) -> str:
     if limit is not None:
         place = 1 + int(np.searchsorted(rates[shown], limit))
         lines.insert(place, f"  ---- predicted limit {limit:.6g} ".ljust(38 + _BAR, "-"))
-    counts = (f"{np.sum(status == code):,} {verdict(code)}" for code in dict.fromkeys(status))
-    return "\n".join([*lines, "", f"Of {len(runs):,} rates: {', '.join(counts)}."])
+    return "\n".join([*lines, "", tally(runs)])

@@ -1,0 +1,64 @@
+"""How people write numbers, in DuckDB's SQL. A cell is of one of these kinds:
+
+either   12   1 234   1.5e3     the same under either decimal mark
+.        1.5   1,234.5          shows the decimal mark to be a point
+,        1,5   1.234,5          shows it to be a comma
+.?  ,?   1.234   1,234          has a mark that may be decimal, or may group thousands
+empty    NA   n/a               or nothing at all
+word     anything else
+absent   the row ended before this cell
+"""
+
+NUMBER_KINDS = ("either", ".", ",", ".?", ",?")
+
+_THOUSANDS = r"[-+]?[1-9]\d{0,2}"
+
+
+def _written_with(mark: str, group: str) -> str:
+    grouped = rf"{_THOUSANDS}([{group}]\d{{2,3}})*[{group}]\d{{3}}"
+    return rf"(([-+]?\d+|{grouped})([{mark}]\d*)?|[-+]?[{mark}]\d+)%?"
+
+
+MACROS = rf"""
+CREATE MACRO tidy(cell) AS
+    regexp_replace(cell, '^[\s\pZ\x{{200b}}\x{{feff}}]+|[\s\pZ\x{{200b}}]+$', '', 'g');
+
+-- The kind of the commonest cells, found without a regular expression. NULL for the others.
+CREATE MACRO plain_kind(cell) AS CASE
+    WHEN cell IS NULL THEN 'absent'
+    WHEN cell = '' THEN 'empty'
+    WHEN NOT coalesce(isfinite(try_cast(cell AS DOUBLE)), false) THEN NULL
+    WHEN contains(cell, '_') OR suffix(cell, ' ') THEN NULL
+    WHEN NOT contains(cell, '.') OR contains(cell, 'e') OR contains(cell, 'E') THEN 'either'
+    WHEN length(cell) - strpos(cell, '.') = 3 AND regexp_full_match(cell, '\s*{_THOUSANDS}\.\d+')
+        THEN '.?'
+    ELSE '.' END;
+
+-- A number without its currency sign and the spaces between thousands, and with a plain minus.
+CREATE MACRO bare(cell) AS CASE
+    WHEN regexp_full_match(cell, '-?[\d.,]+') THEN cell
+    WHEN NOT regexp_matches(cell, '\d')
+        THEN CASE lower(tidy(cell)) WHEN 'true' THEN '1' WHEN 'false' THEN '0'
+            ELSE lower(tidy(cell)) END
+    ELSE regexp_replace(
+        regexp_replace(
+            replace(lower(tidy(regexp_replace(cell, '\pZ?\p{{Sc}}\pZ?', ''))), '−', '-'),
+            '[\pZ''’](\d{{3}}\b|%)', '\1', 'g'),
+        '^\((\d.*)\)$|^(\d[\d.,]*)-$', '-\1\2') END;
+
+CREATE MACRO currency(cell) AS regexp_extract(cell, '\p{{Sc}}');
+
+CREATE MACRO bare_kind(text) AS CASE
+    WHEN text IN ('', 'na', 'n/a', '#n/a', 'nan', 'null') THEN 'empty'
+    WHEN NOT regexp_matches(text, '^[-+.,\d]') THEN 'word'
+    WHEN regexp_full_match(text, '{_THOUSANDS},\d{{3}}%?') THEN ',?'
+    WHEN regexp_full_match(text, '{_THOUSANDS}\.\d{{3}}%?') THEN '.?'
+    WHEN regexp_full_match(text, '[-+]?(\d+%?|(\d+[.,]?\d*|[.,]\d+)e[-+]?\d+)') THEN 'either'
+    WHEN regexp_full_match(text, '{_written_with(",", ".")}') THEN ','
+    WHEN regexp_full_match(text, '{_written_with(".", ",")}') THEN '.'
+    ELSE 'word' END;
+
+CREATE MACRO number(cell, thousands) AS try_cast(replace(replace(
+    regexp_replace(bare(cell), '[' || thousands || '](\d{{2,3}}\b)', '\1', 'g'),
+    ',', '.'), '%', 'e-2') AS DOUBLE);
+"""

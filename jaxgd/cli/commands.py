@@ -1,0 +1,34 @@
+"""Runs a command: reads the file, fits, and hands out the report."""
+
+import dataclasses
+import sys
+from argparse import Namespace
+
+import jax
+
+from jaxgd.cli import output
+from jaxgd.cli.demo import demo
+from jaxgd.cli.descent import fit, sweep
+from jaxgd.cli.ridge import ridge
+from jaxgd.cli.sources import Request
+from jaxgd.cli.table import read
+
+_COMMANDS = {"ridge": ridge, "fit": fit, "sweep": sweep}
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.command == "demo":
+        print(demo())
+        return
+    output.check_destinations(arguments.file, arguments.output, arguments.plot)
+    request = Request(*(getattr(arguments, field.name) for field in dataclasses.fields(Request)))
+    logistic = getattr(arguments, "loss", None) == "logistic"
+    with read(request, two_classes=logistic) as table, jax.enable_x64(True):
+        report = _COMMANDS[arguments.command](table, arguments)
+        for notice in table.notices:
+            print(notice, file=sys.stderr)
+        print(output.as_json(table, report) if arguments.json else report.text, flush=True)
+        if arguments.output:
+            output.save(table, report, arguments.output)
+        if arguments.plot:
+            output.plot(table, report, arguments.plot)
