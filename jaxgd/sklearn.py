@@ -1,0 +1,269 @@
+"""scikit-learn estimators. In all of them, `alpha` is the λ of `jaxgd.linalg.ridge`."""
+
+import math
+import numbers
+import warnings
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxgd import linalg
+from jaxgd.core.extras import require
+from jaxgd.core.linear import Linear
+from jaxgd.descent.minimize import minimize
+from jaxgd.descent.results import ConvergenceError
+from jaxgd.descent.status import Status
+from jaxgd.linalg.problems import Problem, penalty
+
+require("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin  # noqa: E402
+from sklearn.exceptions import ConvergenceWarning  # noqa: E402
+from sklearn.metrics import check_scoring  # noqa: E402
+from sklearn.model_selection import check_cv  # noqa: E402
+from sklearn.utils import check_array, get_tags  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["GradientDescentRegressor", "Ridge", "RidgeCV"]
+
+_FLOATS: Any = (np.float64, np.float32)
+
+
+class _LinearRegressor(RegressorMixin, BaseEstimator):
+    def predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, accept_sparse="csr", dtype=_FLOATS)
+        return X @ self.coef_.T + self.intercept_
+
+    def _validated(self, X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
+        """X is not searched for NaN here, since the fit finds one without a pass of its own."""
+        tags = get_tags(self)
+        X, y = validate_data(
+            self,
+            X,
+            y,
+            accept_sparse=tags.input_tags.sparse and "csr",
+            multi_output=tags.target_tags.multi_output,
+            dtype=_FLOATS,
+            y_numeric=True,
+            ensure_all_finite=False,
+        )
+        if isinstance(weights, numbers.Real):
+            weights = np.full(X.shape[0], weights)
+        if weights is not None:
+            weights = check_array(weights, ensure_2d=False, input_name="sample_weight")
+        Problem.of(X, y, weights).check_solvable()
+        return X, y, weights
+
+    def _adopt(self, model: Linear, dtype: Any) -> Self:
+        coef = np.array(model.coef, dtype).T
+        self.coef_ = coef[0] if coef.shape[:-1] == (1,) else coef
+        self.intercept_ = 0.0 if model.intercept is None else np.array(model.intercept, dtype)[()]
+        return self
+
+
+class _ClosedForm(MultiOutputMixin, _LinearRegressor):
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class Ridge(_ClosedForm):
+    """`jaxgd.linalg.ridge`, in the place of scikit-learn's `Ridge`.
+
+    Args:
+        alpha: The penalty: one number, or one for each target.
+        fit_intercept: Whether to fit one. It is never penalised.
+    """
+
+    def __init__(self, alpha: Any = 1.0, *, fit_intercept: bool = True) -> None:
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._validated(X, y, sample_weight)
+        alpha = np.squeeze(self.alpha)
+        model = linalg.ridge(X, y, alpha, intercept=self.fit_intercept, weights=weights)
+        return self._adopt(model, X.dtype)
+
+
+class RidgeCV(_ClosedForm):
+    """Ridge at the best of `alphas`, in the place of scikit-learn's `RidgeCV`.
+
+    Args:
+        scoring: With `cv`, any scorer, and by default R². For leave-one-out, None,
+            "neg_mean_squared_error", "neg_root_mean_squared_error" or "r2".
+        cv: None for exact leave-one-out, a count of folds, a splitter, or the splits themselves.
+        alpha_per_target: Whether each target gets its own `alpha_`. For leave-one-out only.
+    """
+
+    def __init__(
+        self,
+        alphas: Any = (0.1, 1.0, 10.0),
+        *,
+        fit_intercept: bool = True,
+        scoring: Any = None,
+        cv: Any = None,
+        alpha_per_target: bool = False,
+    ) -> None:
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.scoring = scoring
+        self.cv = cv
+        self.alpha_per_target = alpha_per_target
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """`groups` goes to the splitter, as `GroupKFold` needs."""
+        X, y, weights = self._validated(X, y, sample_weight)
+        alphas, options = np.atleast_1d(self.alphas), {"intercept": self.fit_intercept}
+        if self.cv is None:
+            scores, known = self._leave_one_out(X, y, weights, alphas)
+        else:
+            scores, known = self._across_splits(X, y, weights, alphas, groups), None
+        if np.isnan(scores).any():
+            raise ValueError("A held-out score is NaN, as R² is on one row: change cv or scoring.")
+        self.alpha_, self.best_score_ = alphas[scores.argmax(0)], scores.max(0)
+        if known is not None and np.all(known.lam == self.alpha_):
+            return self._adopt(known.model, X.dtype)
+        return self._adopt(linalg.ridge(X, y, self.alpha_, weights=weights, **options), X.dtype)
+
+    def _leave_one_out(self, X: Any, y: Any, weights: Any, alphas: Any) -> tuple[Any, Any]:
+        """The scores, and the outcome of `ridge_cv`."""
+        rules = {
+            None: lambda errors: -errors * (1 if weights is None else weights.mean()),
+            "neg_mean_squared_error": lambda errors: -errors,
+            "neg_root_mean_squared_error": lambda errors: -np.sqrt(errors),
+            "r2": lambda errors: 1 - errors / _moments(y, weights, True)[1].clip(1e-300),
+        }
+        if self.scoring not in rules:
+            raise ValueError(
+                f"Leave-one-out can score by {', '.join(map(repr, rules))}, but not by "
+                f"{self.scoring!r}. For any other scoring, pass cv, as in cv=5."
+            )
+        if X.shape[0] == 1:
+            raise ValueError("Leave-one-out needs more than 1 sample.")
+        cv = linalg.ridge_cv(
+            X, y, alphas, intercept=self.fit_intercept, weights=weights, per_target=True
+        )
+        scores = rules[self.scoring](cv.errors.reshape(len(alphas), -1))
+        return scores if self.alpha_per_target and scores.shape[1] > 1 else scores.mean(1), cv
+
+    def _across_splits(self, X: Any, y: Any, weights: Any, alphas: Any, groups: Any) -> Any:
+        """The mean of each split's scores, as `GridSearchCV` takes it."""
+        if self.alpha_per_target:
+            raise ValueError("alpha_per_target needs leave-one-out: leave cv at None.")
+        scorer: Any = check_scoring(Ridge(), self.scoring)
+
+        def scores(train: np.ndarray, test: np.ndarray) -> list[float]:
+            kept, held = None, {}
+            if weights is not None:
+                kept, held = weights[train], {"sample_weight": weights[test]}
+            path = linalg.ridge_path(
+                X[train], y[train], alphas, intercept=self.fit_intercept, weights=kept
+            )
+            X_test, y_test = X[test], y[test]
+            models = (Ridge()._adopt(model, X.dtype) for model in path)
+            return [scorer(model, X_test, y_test, **held) for model in models]
+
+        splitter: Any = check_cv(self.cv)
+        return np.mean([scores(*split) for split in splitter.split(X, y, groups)], 0)
+
+
+class GradientDescentRegressor(_LinearRegressor):
+    """Descends to the model that `Ridge` solves for. It scales the columns inside.
+
+    Args:
+        alpha, fit_intercept: As for `Ridge`.
+        max_iter: The most steps, each on all the rows: by default 100,000.
+        tol: The relative distance to the minimum that counts as converged.
+        optimizer: An optax transformation, or a function that makes one. None is plain descent.
+        learning_rate: On the scaled columns. For plain descent, None follows the curvature.
+
+    Attributes:
+        n_iter_: The steps taken.
+        status_: The verdict. A run that has not converged warns, and one that diverged raises.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        fit_intercept: bool = True,
+        max_iter: int | None = None,
+        tol: float = 1e-4,
+        optimizer: Any = None,
+        learning_rate: Any = None,
+    ) -> None:
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.max_iter = max_iter
+        self.tol = tol
+        self.optimizer = optimizer
+        self.learning_rate = learning_rate
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._validated(X, y, sample_weight)
+        (n, d), total = X.shape, len(X) if weights is None else weights.sum()
+        lam = float(penalty(self.alpha, 1).item()) / total
+        with np.errstate(invalid="ignore"):
+            (X_mean, X_power), (y_mean, y_power) = (
+                _moments(array, weights, self.fit_intercept) for array in (X, y)
+            )
+        if not np.isfinite(X_power.sum() + y_power):
+            raise Problem.of(X, y, weights).blame()
+        # With these, the Hessian has a unit diagonal. The penalty is rescaled to mean the same.
+        X_scale, y_scale = (np.where(p > 0, np.sqrt(p), 1) for p in (X_power + lam, y_power))
+        share = np.sqrt((np.ones(n) if weights is None else weights) / total)
+
+        # Zeros pad the data to one of a few shapes, so that a new size rarely compiles again.
+        rows, columns = _padded(n, 256), _padded(d, 16)
+        design, target, penalties = np.zeros((rows, columns)), np.zeros(rows), np.ones(columns)
+        design[:n, :d] = (X - X_mean) / X_scale * share[:, None]
+        target[:n], penalties[:d] = (y - y_mean) / y_scale * share, lam / X_scale**2
+
+        coef = self._descend(design, target, penalties)[:d] * y_scale / X_scale
+        return self._adopt(Linear(coef, y_mean - X_mean @ coef), X.dtype)
+
+    def _descend(self, *data: np.ndarray) -> np.ndarray:
+        optimizer = optax.sgd if self.optimizer is None else self.optimizer
+        automatic = (
+            self.learning_rate is None and getattr(optimizer, "func", optimizer) is optax.sgd
+        )
+        rate = "auto" if automatic else self.learning_rate
+        options: Any = {"tol": self.tol, "max_steps": self.max_iter, "history": False}
+        with jax.enable_x64(True):
+            start = np.zeros(len(data[-1]))
+            try:
+                fit = minimize(
+                    _cost, start, *data, optimizer=optimizer, learning_rate=rate, **options
+                )
+            except ConvergenceError as error:
+                fit = error.result
+                if fit.status not in (Status.MAX_STEPS, Status.STALLED):
+                    raise
+                message = str(error).replace("max_steps", "max_iter")
+                warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            self.n_iter_, self.status_ = fit.steps, fit.status
+            return np.asarray(fit.params)
+
+
+def _cost(coef: jax.Array, X: jax.Array, y: jax.Array, penalties: jax.Array) -> jax.Array:
+    return (jnp.sum((X @ coef - y) ** 2) + penalties @ coef**2) / 2
+
+
+def _moments(array: np.ndarray, weights: Any, centre: bool) -> tuple[Any, Any]:
+    """Each column's mean, or zero, and its mean square about that."""
+    # Measured from a row that counts, a constant column's mean is exact.
+    origin = array[0 if weights is None else weights.argmax()].astype(float) * centre
+    mean = origin + np.average(array - origin, 0, weights) * centre
+    return mean, np.average((array - mean) ** 2, 0, weights)
+
+
+def _padded(size: int, least: int) -> int:
+    """At most a quarter more than `size`, above `least`."""
+    step = 2 ** max(0, size.bit_length() - 3)
+    return max(least, math.ceil(size / step) * step)
