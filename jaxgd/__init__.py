@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxgd import analytic, costs, linalg, plot
     from jaxgd.core.linear import Linear
+    from jaxgd.descent.checkpoints.folder import CheckpointWarning
     from jaxgd.descent.minimize import minimize
     from jaxgd.descent.results import ConvergenceError, Fit, History, Interrupted
     from jaxgd.descent.status import Status
     from jaxgd.sweeps.results import Sweep
+    from jaxgd.sweeps.stored import load
     from jaxgd.sweeps.sweep import sweep
 
 # Each name is imported when it is first used, so that `jaxgd --help` does not wait for JAX.
 # A new one goes in three places: above, here and in `__all__`.
 _MODULES = ("analytic", "costs", "linalg", "plot", "sklearn")
 _HOMES = {
+    "CheckpointWarning": "descent.checkpoints.folder",
     "ConvergenceError": "descent.results",
     "Fit": "descent.results",
     "History": "descent.results",
@@ -25,11 +28,13 @@ _HOMES = {
     "Linear": "core.linear",
     "Status": "descent.status",
     "Sweep": "sweeps.results",
+    "load": "sweeps.stored",
     "minimize": "descent.minimize",
     "sweep": "sweeps.sweep",
 }
 
 __all__ = [
+    "CheckpointWarning",
     "ConvergenceError",
     "Fit",
     "History",
@@ -40,6 +45,7 @@ __all__ = [
     "analytic",
     "costs",
     "linalg",
+    "load",
     "minimize",
     "plot",
     "sweep",

@@ -64,7 +64,7 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
     closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
     jaxpr, literals = _open(closed.jaxpr)
     output = jax.tree.structure(shapes)
-    program = _programs((_structure(jaxpr), output)).setdefault("only", Program(jaxpr, output))
+    program = _programs((structure(jaxpr), output)).setdefault("only", Program(jaxpr, output))
     return Staged(program, tuple(closed.consts), literals)
 
 
@@ -98,7 +98,7 @@ def _open(jaxpr: Jaxpr) -> tuple[Jaxpr, tuple[np.ndarray, ...]]:
     return jaxpr.replace(constvars=[], invars=inputs, eqns=eqns), literals
 
 
-def _structure(jaxpr: Jaxpr, rules: bool = True) -> Hashable:
+def structure(jaxpr: Jaxpr, rules: bool = True) -> Hashable:
     """A key that is equal for two jaxprs only if they compute and differentiate alike."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     numbers = {variable: i for i, variable in enumerate(inputs)}
@@ -129,7 +129,7 @@ def _parameter(value: Any, rules: bool) -> Hashable:
         known = _nested.setdefault(value, {})
         if rules not in known:
             constants = map(_digest, getattr(value, "consts", ()))
-            known[rules] = _structure(getattr(value, "jaxpr", value), rules), *constants
+            known[rules] = structure(getattr(value, "jaxpr", value), rules), *constants
         return known[rules]
     if isinstance(value, tuple | list):
         return tuple(_parameter(item, rules) for item in value)
@@ -152,7 +152,7 @@ def _derivative(eqn: JaxprEqn, within: Jaxpr) -> Hashable:
         closed = jax.make_jaxpr(pull_back)(*(variable.aval for variable in inputs))
     except Exception:  # the run itself reports a rule that is broken where it matters
         return object()
-    return _structure(closed.jaxpr, rules=False), *map(_digest, closed.consts)
+    return structure(closed.jaxpr, rules=False), *map(_digest, closed.consts)
 
 
 def _digest(value: Any) -> Hashable:

@@ -1,16 +1,24 @@
 """Drives the compiled loop from the host, in chunks short enough for progress and Ctrl-C."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
 
 from jaxgd.descent import loop
+from jaxgd.descent.devices import BY_LANE, WHOLE, Layout
+from jaxgd.descent.hosts import fetch
+from jaxgd.descent.lanes import Lane
 from jaxgd.descent.loop import State
-from jaxgd.descent.outcome import conclude
+from jaxgd.descent.outcome import Outcome, conclude
 from jaxgd.descent.problem import Problem
 from jaxgd.descent.starts import Start
 from jaxgd.descent.status import HOPEFUL, RUNNING, Status
@@ -18,66 +26,142 @@ from jaxgd.descent.task import Task
 
 _CHUNK_SECONDS = 0.25
 _FIRST_CHUNK_STEPS, _FIRST_CHUNK_OPERATIONS = 256, 10**9
+# Every device keeps the same clock, so that lanes can move between devices after any chunk.
+_STATE: Any = State._make((BY_LANE, BY_LANE, BY_LANE, WHOLE, WHOLE))
 
 
-@jax.jit
+class Chunk(NamedTuple):
+    """A state, and what the host knows of it."""
+
+    state: State
+    step: int
+    stop: int  # the next step at which the loop looks at the lanes
+    running: np.ndarray  # a mask over the lanes
+
+    @classmethod
+    def of(cls, state: State) -> "Chunk":
+        status, step, stop = fetch((state.lanes.status, state.clock.step, state.clock.stop))
+        return cls(state, int(step), int(stop), status == RUNNING)
+
+    def is_due(self, until: int, fewest: int = 0) -> bool:
+        return (self.step < until or self.step == self.stop) and self.running.sum() > fewest
+
+
+@dataclass(frozen=True)
+class Driver:
+    task: Task  # on the layout's devices
+    layout: Layout
+
+    def begin(self, start: Start, settings: Any, place: np.ndarray) -> Chunk:
+        specs = WHOLE, BY_LANE if start.by_lane else WHOLE, BY_LANE, WHOLE
+        state = self._call(begin, specs, _STATE, start, settings, place)
+        return Chunk(state, int(place[0]), int(place[0]), np.ones(len(settings["seed"]), bool))
+
+    def blank(self, start: Start, settings: Any, place: np.ndarray) -> State:
+        """The shapes of the state that `begin` gives."""
+        return jax.eval_shape(begin, self.task, start, settings, place)
+
+    def chunks(self, chunk: Chunk, until: int, fewest: int = 0) -> Iterator[Chunk]:
+        """Runs to step `until`, or to the first check that leaves only `fewest` lanes running.
+
+        How long a chunk is depends on the clock on the wall. Nothing that is computed does.
+        """
+        operations = len(chunk.running) // self.layout.width * self.task.operations
+        reach = _FIRST_CHUNK_OPERATIONS * (1 if jax.default_backend() == "cpu" else 1000)
+        length = min(_FIRST_CHUNK_STEPS, max(1, reach // operations))
+        while chunk.is_due(until, fewest):
+            began, before, goal = time.perf_counter(), chunk.step, min(until, chunk.step + length)
+            if self.layout.spread:  # only the host can count the running lanes, so it looks often
+                checks = np.asarray(self.task.checks)
+                soon = checks[checks >= chunk.stop][0] if fewest else 2 * before + 256
+                goal = min(goal, int(soon))
+            state = self._advance(self.task, chunk.state, goal, fewest)
+            status, step, stop = fetch((state.lanes.status, state.clock.step, state.clock.stop))
+            (seconds,) = self.layout.team.most(time.perf_counter() - began)
+            # Halving at most keeps one slow chunk, as when it compiles, from shrinking the next.
+            length = max(1, length // 2, int((step - before) / seconds * _CHUNK_SECONDS))
+            if (status == HOPEFUL).any():
+                state = settled(self.task, state, self.layout)
+                status = np.asarray(state.lanes.status)
+            yield (chunk := Chunk(state, int(step), int(stop), status == RUNNING))
+
+    def halted(self, chunk: Chunk) -> State:
+        """Ends the lanes that are still running where they are, as if their budget had run out."""
+        if not chunk.running.any():
+            return chunk.state
+        state, step = chunk.state, np.int32(chunk.step)
+        checks = np.full(len(self.task.checks), step)
+        here = dataclasses.replace(self.task, checks=self.layout.put(checks))
+        state = state._replace(clock=state.clock._replace(stop=step))
+        state = self._advance(here, state, chunk.step, 0)
+        status = fetch(state.lanes.status)
+        status = np.where(status < 0, np.int32(Status.MAX_STEPS), status)
+        return state._replace(lanes=state.lanes._replace(status=status))
+
+    def finish(self, lanes: Lane) -> Outcome:
+        return fetch(self._call(conclude, (WHOLE, BY_LANE), BY_LANE, lanes))
+
+    def finish_alone(self, state: State) -> tuple[Outcome, dict[str, Any]]:
+        """The outcome and the history of a state's only lane."""
+        return self.layout.home(self._call(_only_outcome, (WHOLE, WHOLE), WHOLE, state))
+
+    def _advance(self, task: Task, state: State, until: int, fewest: int) -> State:
+        advance = _advance_regardless if self.layout.spread else loop.advance
+        specs, limits = (WHOLE, _STATE, WHOLE, WHOLE), (np.int32(until), np.int32(fewest))
+        if self.layout.mesh is not None:
+            state = State(*map(self.layout.put, state, _STATE))
+        return _compiled(advance, self.layout, specs, _STATE)(task, state, *limits)
+
+    def _call(self, function: Callable[..., Any], specs: Any, result: Any, *rest: Any) -> Any:
+        placed = map(self.layout.put, rest, specs[1:])
+        return _compiled(function, self.layout, specs, result)(self.task, *placed)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any], layout: Layout, specs: Any, result: Any) -> Any:
+    """`specs` and `result` say which of the arguments and results have a lane axis."""
+    if layout.mesh is None:
+        return jax.jit(function)
+    if not layout.spread:
+        return jax.jit(function, out_shardings=NamedSharding(layout.mesh, WHOLE))
+    # Under a plain jit, the devices would agree on the loop's condition at every step.
+    return jax.jit(
+        jax.shard_map(function, mesh=layout.mesh, in_specs=specs, out_specs=result, check_vma=False)
+    )
+
+
 def begin(task: Task, start: Start, settings: Any, place: Any) -> State:
     return loop.begin(task, *start.spread(settings), settings, place)
 
 
-finish = jax.jit(conclude)
-_advance = jax.jit(loop.advance)
+def _advance_regardless(task: Task, state: State, until: Any, _: Any) -> State:
+    """Reaches `until` whatever becomes of this device's lanes, to keep time with the others."""
+
+    def due(state: State) -> jax.Array:
+        return (state.clock.step < until) | (state.clock.step == state.clock.stop)
+
+    def onward(state: State) -> State:
+        state = loop.advance(task, state, until, jnp.int32(-1))
+        if not task.converges:
+            return state
+        return state._replace(lanes=loop.settle(task.problem, state.lanes, task.tol))
+
+    return lax.while_loop(due, onward, state)
 
 
-class Chunk(NamedTuple):
-    state: State
-    step: int
-    running: np.ndarray  # a mask over the lanes
-
-
-def chunks(task: Task, state: State, step: int, until: int, fewest: int = 0) -> Iterator[Chunk]:
-    """Runs from `step` to `until`, or until only `fewest` lanes are running. Yields as it goes."""
-    operations = len(state.lanes.status) * task.operations
-    reach = _FIRST_CHUNK_OPERATIONS * (1 if jax.default_backend() == "cpu" else 1000)
-    length = min(_FIRST_CHUNK_STEPS, max(1, reach // operations))
-    while True:
-        began, before = time.perf_counter(), step
-        state = _advance(task, state, np.int32(min(until, step + length)), np.int32(fewest))
-        status, step, stop = jax.device_get(
-            (state.lanes.status, state.clock.step, state.clock.stop)
-        )
-        # Halving at most keeps one slow chunk, as when it compiles, from shrinking the next.
-        pace = (step - before) / (time.perf_counter() - began)
-        step, length = int(step), max(1, length // 2, int(pace * _CHUNK_SECONDS))
-        if (status == HOPEFUL).any():
-            state = settled(task, state)
-            status = np.asarray(state.lanes.status)
-        running = status == RUNNING
-        yield Chunk(state, step, running)
-        if running.sum() <= fewest or until <= step != stop:
-            return
-
-
-def settled(task: Task, state: State) -> State:
+def settled(task: Task, state: State, layout: Layout = Layout()) -> State:  # noqa: B008
     # Without the optimizer's state, one compiled certificate serves every optimizer.
     lanes = state.lanes
     point = lanes.motion.point._replace(state=None, residue=None)
     bare = lanes._replace(motion=lanes.motion._replace(point=point))
-    status, watch = _settle(task.problem, bare, task.tol)
+    status, watch = _compiled(_settle, layout, WHOLE, WHOLE)(task.problem, bare, task.tol)
     return state._replace(lanes=lanes._replace(status=status, watch=watch))
 
 
-@jax.jit
 def _settle(problem: Problem, lanes: Any, tol: Any) -> Any:
     lanes = loop.settle(problem, lanes, tol)
     return lanes.status, lanes.watch
 
 
-def halted(task: Task, state: State) -> State:
-    """Ends the lanes that are still running where they are, as if their budget had run out."""
-    step = np.asarray(state.clock.step)
-    here = dataclasses.replace(task, checks=np.full(len(task.checks), step))
-    state = _advance(here, state._replace(clock=state.clock._replace(stop=step)), step, np.int32(0))
-    status = np.asarray(state.lanes.status)
-    status = np.where(status < 0, np.int32(Status.MAX_STEPS), status)
-    return state._replace(lanes=state.lanes._replace(status=status))
+def _only_outcome(task: Task, state: State) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], (conclude(task, state.lanes), state.history))

@@ -1,27 +1,25 @@
 """Minimises one cost."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
-import numpy as np
 import optax
 
 from jaxgd.core.inputs import as_data, with_checked_keywords
 from jaxgd.core.precision import accurate_products
-from jaxgd.descent import driver
 from jaxgd.descent.call import Call
+from jaxgd.descent.checkpoints.keeper import carry_out
 from jaxgd.descent.continuing import continued, joined
+from jaxgd.descent.devices import automatic, layout_of_run
 from jaxgd.descent.diagnosis import diagnose, voice_guards
-from jaxgd.descent.loop import State
 from jaxgd.descent.options import Options
-from jaxgd.descent.outcome import Outcome, conclude
-from jaxgd.descent.plan import Plan, plan
+from jaxgd.descent.plan import plan
 from jaxgd.descent.progress import progress as progress_bar
-from jaxgd.descent.results import ConvergenceError, Fit, Interrupted, history_of
+from jaxgd.descent.results import ConvergenceError, Fit, Interrupted
+from jaxgd.descent.single import Single, fit_of
 from jaxgd.descent.status import Status, healthy
-from jaxgd.descent.task import Task
 from jaxgd.descent.transformed import run_traced
 
 
@@ -49,6 +47,8 @@ def minimize(
     fast: bool = True,
     check: bool = True,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: float | None = None,
 ) -> Fit:
     """Minimises `cost(params, *data)` in a compiled loop.
 
@@ -81,6 +81,9 @@ def minimize(
         fast: False turns every fast path off.
         check: False returns a run that is not healthy, and does not raise.
         progress: False hides the bar that a long run shows on a terminal or in a notebook.
+        checkpoint: A folder to save the run in. The same call again resumes it.
+        checkpoint_every: The seconds between saves. By default 60, or more if saving would
+            otherwise take over 1% of the time.
 
     Raises:
         ConvergenceError: The run is not healthy. Its `result` holds the run.
@@ -89,69 +92,25 @@ def minimize(
     given = locals()
     options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
     cost = with_checked_keywords(cost)
-    call = Call(cost, start, as_data(cost, data), options)
-    call = continued(call, start) if isinstance(start, Fit) else call
+    call = Call(cost, automatic(start), automatic(as_data(cost, data)), options)
+    call = continued(call, call.start) if isinstance(start, Fit) else call
     planned = plan(call)
     if planned.traced:
-        return joined(start, _fit(planned, *run_traced(planned)))
+        if checkpoint is not None:
+            raise TypeError(
+                "A run inside a JAX transformation cannot stop to save: leave out checkpoint=, or "
+                "call minimize outside. jaxgd.sweep runs and saves many settings at once."
+            )
+        return joined(start, fit_of(planned, *run_traced(planned)))
 
-    task, state, interrupted = _run(planned, progress)
-    outcome, columns = _only_outcome(task, state)
-    fit = joined(start, _fit(planned, outcome, columns))
+    layout = layout_of_run((planned.task, planned.start), checkpoint is not None)
+    with progress_bar(progress) as report:
+        job = Single(call, planned, start, layout, report)
+        fit, interrupted = carry_out(job, layout.team, checkpoint, checkpoint_every)
     if interrupted:
         raise Interrupted(fit)
     if fit.status is Status.NON_FINITE and fit.steps == planned.first_step:
         voice_guards(call, planned, 0)
     if check and not healthy(fit.status):
-        raise ConvergenceError(diagnose(call, planned, outcome), fit)
+        raise ConvergenceError(diagnose(call, planned, job.outcome()[0]), fit)
     return fit
-
-
-def _run(plan: Plan, show_progress: bool) -> tuple[Task, State, bool]:
-    """Also says whether Ctrl-C cut the run short."""
-    task, first, last = jax.device_put(plan.task), plan.first_step, plan.last_step
-    state = driver.begin(task, plan.start, plan.settings, plan.place)
-    try:
-        with progress_bar(show_progress) as report:
-            for chunk in driver.chunks(task, state, first, last):
-                state = chunk.state
-                report((chunk.step - first) / max(1, last - first), f"step {chunk.step:,}")
-    except KeyboardInterrupt:
-        return task, driver.halted(task, state), True
-    return task, state, False
-
-
-@jax.jit
-def _only_outcome(task: Task, state: State) -> Any:
-    return jax.tree.map(lambda leaf: leaf[0], (conclude(task, state.lanes), state.history))
-
-
-def _fit(plan: Plan, outcome: Outcome, columns: Mapping[str, Any]) -> Fit:
-    status, steps, best_step, settings = (
-        outcome.status,
-        outcome.steps,
-        outcome.best_step,
-        outcome.settings,
-    )
-    marks = plan.marks[plan.marks <= plan.last_step]
-    if plan.traced:
-        history = history_of(marks, columns, steps, plan.first_step)
-    else:
-        small = jax.device_get((status, steps, best_step, settings, columns))
-        status, steps, best_step, settings = jax.tree.map(np.ndarray.item, small[:4])
-        marks, status = marks[marks <= steps], Status(status)
-        history = history_of(marks, small[4], steps, plan.first_step)
-    shown = {name: settings[name] for name in ("learning_rate",) if name in settings}
-    return Fit(
-        outcome.params,
-        outcome.cost,
-        status,
-        steps,
-        history,
-        shown,
-        outcome.score,
-        best_step,
-        outcome.state,
-        settings["seed"],
-        plan.path,
-    )

@@ -1,11 +1,14 @@
 """Continues a sweep: the lanes that used up their steps go on, and the others stay as they are."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxgd.descent.call import Call
 from jaxgd.descent.continuing import after, continued
+from jaxgd.descent.results import Fit
 from jaxgd.descent.starts import Start
 from jaxgd.descent.status import Status
 from jaxgd.sweeps.grid import Grid, classes, members
@@ -32,14 +35,19 @@ def plan_rest(call: Call, grid: Grid, earlier: Sweep) -> list[Group]:
     return plan_groups(call, Grid(axes, grid.shape), lanes, apart, prepare) if len(lanes) else []
 
 
-def with_earlier(parts: list[Part], earlier: Sweep, keep_params: bool) -> list[Part]:
-    """The new parts with their earlier history, and parts for the lanes that did not go on."""
-    whole = []
-    for part in parts:
-        old = earlier.part(part.lanes)
-        whole.append(part._replace(history=after(old.history, old.summary.steps[0], part.history)))
-    rest = np.setdiff1d(np.arange(len(earlier)), [lane for p in parts for lane in p.lanes])
-    for some in members(classes([earlier.kinds[rest]], len(rest))) if len(rest) else ():
-        old = earlier.part(rest[some])
-        whole.append(old if keep_params else old._replace(point=(None, None)))
-    return whole
+def with_earlier(part: Part, start: Any) -> Part:
+    """A new part, with the history of the run or the sweep that it continues, if it does."""
+    if isinstance(start, Sweep):
+        old = start.part(part.lanes)
+        return part._replace(history=after(old.history, old.summary.steps[0], part.history))
+    if isinstance(start, Fit):
+        return part._replace(history=after(start.history, start.steps, part.history))
+    return part
+
+
+def left_alone(groups: Sequence[Group], earlier: Sweep, keep_params: bool) -> list[Part]:
+    """Parts for the lanes that do not go on."""
+    rest = np.setdiff1d(np.arange(len(earlier)), [lane for g in groups for lane in g.lanes])
+    alike = members(classes([earlier.kinds[rest]], len(rest))) if len(rest) else ()
+    parts = [earlier.part(rest[some]) for some in alike]
+    return parts if keep_params else [part._replace(point=(None, None)) for part in parts]

@@ -1,87 +1,178 @@
-"""Runs a sweep's groups piece by piece, with or without pruning."""
+"""Runs a sweep's groups piece by piece, with or without pruning, as a job that can be resumed."""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxgd.descent.call import Call
+from jaxgd.descent.checkpoints.folder import Record
+from jaxgd.descent.checkpoints.identity import Identity, identify
+from jaxgd.descent.devices import Layout, layout_of_lanes
 from jaxgd.descent.diagnosis import voice_guards
+from jaxgd.descent.driver import Driver
 from jaxgd.descent.progress import Report
 from jaxgd.descent.results import history_of
 from jaxgd.descent.status import RUNNING, Status, healthy
-from jaxgd.sweeps import ranking
-from jaxgd.sweeps.cohort import Cohort, pieces
+from jaxgd.sweeps import ranking, resuming, stored
+from jaxgd.sweeps.cohort import Cohort
 from jaxgd.sweeps.groups import Group
 from jaxgd.sweeps.parts import Part, Summary
+from jaxgd.sweeps.pieces import cut, piece_size
+from jaxgd.sweeps.results import Sweep
+from jaxgd.sweeps.stored import Frame
 
 RUNGS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 """The shares of the run after which pruning drops the worse half of the settings."""
 
 
 class Piece(NamedTuple):
-    group: Group
+    group: int
     rows: np.ndarray  # of the group's lanes; padding repeats the last
-
-    @property
-    def lanes(self) -> np.ndarray:
-        return self.group.lanes[self.rows]
 
 
 class Runner:
     """Holds the work so far, so that Ctrl-C loses none of it."""
 
-    def __init__(self, groups: Sequence[Group], keep_params: bool, report: Report) -> None:
-        self.pieces = [Piece(group, rows) for group in groups for rows in pieces(group.plan)]
+    def __init__(
+        self,
+        call: Call,
+        groups: Sequence[Group],
+        frame: Frame,
+        start: Any,
+        keep_params: bool,
+        devices: Sequence[Any] | None,
+        report: Report,
+    ) -> None:
+        self.call, self.groups, self.frame, self.start = call, groups, frame, start
         self.keep_params, self.report = keep_params, report
-        self.cohorts: dict[int, Cohort] = {}
-        self.parts: dict[int, Part] = {}
-        self.done = np.zeros(len(self.pieces))  # the share of each piece
+        most = max((len(group.lanes) for group in groups), default=1)
+        inputs = [(group.plan.task, group.plan.start) for group in groups]
+        self.layouts = [layout_of_lanes(own, most, devices) for own in inputs]
+        self.copies: dict[tuple[int, Layout], Any] = {}
+        self.parts: list[Part] = []  # the lanes that have ended
+        if isinstance(start, Sweep):
+            self.parts = resuming.left_alone(groups, start, keep_params)
+        self.pieces: list[Piece] = []  # the others
+        self.cohorts: dict[int, Cohort] = {}  # those of the pieces that are under way
+        self.rung = 0
 
-    def run(self) -> None:
+    def identity(self) -> Identity:
+        grid = stored.of_settings(self.frame.grid.settings), self.frame.grid.shape
+        # Lanes that a continued sweep leaves alone are in no group, so its costs stand for them.
+        earlier = self.start.cost if isinstance(self.start, Sweep) else None
+        about = {"grid": grid, "prune": self.call.pauses, "keep": self.keep_params}
+        runs = [(group.call, group.plan) for group in self.groups]
+        return identify(runs, self.call, function="sweep", earlier_sweep=earlier, **about)
+
+    def run(self, pause: Callable[[], None]) -> None:
+        self.pause, taken = pause, self._taken()
+        for i, group in enumerate(self.groups):
+            left = np.flatnonzero(~taken[group.lanes])
+            self.pieces += [Piece(i, rows) for rows in cut(left, self.sizes[i])]
+        self.done = np.zeros(len(self.pieces))  # the share of each piece
+        if self.call.pauses and self.pieces:
+            self._halve(ranking.setting_numbers(self.frame.grid.settings))
         for i in range(len(self.pieces)):
             self._advance(i, 1)
-            self._close(i)
+            self.parts.append(self._part(i, halt=False))
+            del self.cohorts[i]
 
-    def halve(self, setting: np.ndarray) -> None:
+    def work(self) -> list[Part]:
+        """Pieces that are under way end where they are, and those not begun are left out."""
+        ended = self._lanes_in(self.parts)
+        going = [i for i in self.cohorts if not ended[self._lanes(i)[0]]]
+        return [*self.parts, *(self._part(i, halt=True) for i in going)]
+
+    def stored(self, work: list[Part]) -> Record:
+        return {"sweep": stored.of_sweep(work, self.frame)}
+
+    def progress(self) -> Any:
+        going = [{**self.pieces[i]._asdict(), **c.saved()} for i, c in self.cohorts.items()]
+        return {"rung": self.rung, "pieces": going}
+
+    def resume(self, result: Record, progress: Any) -> None:
+        self.rung = progress["rung"]
+        for i, saved in enumerate(progress["pieces"]):
+            self.pieces.append(Piece(saved["group"], saved["rows"]))
+            self.cohorts[i] = self._cohort(i, saved)
+        taken = self._taken()
+        for part in result["sweep"]["parts"]:
+            if not taken[lane := part["lanes"][0]]:
+                plan = next(group.plan for group in self.groups if lane in group.lanes)
+                like = plan.start.like, plan.task.optimizer.init.result
+                self.parts.append(stored.as_part(part, like))
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """The lanes in a piece of each group."""
+        return [*map(piece_size, (group.plan for group in self.groups), self.layouts)]
+
+    def _lanes(self, i: int) -> np.ndarray:
+        group, rows = self.pieces[i]
+        return self.groups[group].lanes[rows]
+
+    def _lanes_in(self, parts: Sequence[Part]) -> np.ndarray:
+        mask = np.zeros(self.frame.grid.lanes, bool)
+        for part in parts:
+            mask[part.lanes] = True
+        return mask
+
+    def _taken(self) -> np.ndarray:
+        """A mask of the lanes that have ended or are under way."""
+        mask = self._lanes_in(self.parts)
+        for i in self.cohorts:
+            mask[self._lanes(i)] = True
+        return mask
+
+    def _halve(self, setting: np.ndarray) -> None:
         """Successive halving, of whole settings: `setting` numbers each lane's."""
-        alive = np.unique(setting[np.concatenate([piece.lanes for piece in self.pieces])]).size
-        for share in RUNGS:
+        entrants = np.unique(setting[np.concatenate([group.lanes for group in self.groups])]).size
+        while self.rung < len(RUNGS):
             values, sound = np.zeros(len(setting)), np.zeros(len(setting), bool)
-            for i, piece in enumerate(self.pieces):
-                outcome, _ = self._advance(i, share).conclude()
-                values[piece.lanes] = outcome.cost if outcome.score is None else outcome.score
-                sound[piece.lanes] = (outcome.status == RUNNING) | healthy(outcome.status)
+            for i in range(len(self.pieces)):
+                outcome, _ = self._advance(i, RUNGS[self.rung]).conclude()
+                values[self._lanes(i)] = outcome.cost if outcome.score is None else outcome.score
+                sound[self._lanes(i)] = (outcome.status == RUNNING) | healthy(outcome.status)
                 if len(self.pieces) > 1:
                     self.cohorts[i].offload()
-            alive = math.ceil(alive / 2)
+            self.rung += 1
+            alive = math.ceil(entrants / 2**self.rung)
             losers = ~np.isin(setting, ranking.tally(setting, values, sound).order()[:alive])
-            for i, piece in enumerate(self.pieces):
-                self.cohorts[i].prune(losers[piece.lanes])
-
-    def halt(self) -> None:
-        """Ends the pieces that are under way where they are. Those not begun are left out."""
-        for i in list(self.cohorts):
-            self.cohorts[i].halt()
-            self._close(i)
+            for i, cohort in self.cohorts.items():
+                cohort.prune(losers[self._lanes(i)])
 
     def _advance(self, i: int, share: float) -> Cohort:
-        group, rows = self.pieces[i]
         if i not in self.cohorts:
-            self.cohorts[i] = Cohort(group.plan, rows)
-        self.cohorts[i].run(group.plan.step_at(share), functools.partial(self._report, i))
-        return self.cohorts[i]
+            self.cohorts[i] = self._cohort(i)
+        cohort = self.cohorts[i]
+        cohort.run(cohort.plan.step_at(share), functools.partial(self._report, i))
+        return cohort
+
+    def _cohort(self, i: int, saved: Record | None = None) -> Cohort:
+        group, rows = self.pieces[i]
+        plan, layout = self.groups[group].plan, self.layouts[group]
+
+        def copy(leaf: Any) -> Any:  # groups share their data, and a device needs them only once
+            if (id(leaf), layout) not in self.copies:
+                self.copies[id(leaf), layout] = layout.put(leaf)
+            return self.copies[id(leaf), layout]
+
+        task = jax.device_put(plan.task) if layout.mesh is None else jax.tree.map(copy, plan.task)
+        return Cohort(plan, Driver(task, layout), rows, self.sizes[group], saved)
 
     def _report(self, i: int, share: float) -> None:
         self.done[i] = share
         self.report(self.done.mean(), f"piece {i + 1} of {len(self.done)}" * (len(self.done) > 1))
+        self.pause()
 
-    def _close(self, i: int) -> None:
-        (lanes, call, plan), rows = self.pieces[i]
-        real = len(np.unique(rows))
-        outcome, columns = jax.tree.map(lambda leaf: leaf[:real], self.cohorts[i].conclude())
+    def _part(self, i: int, halt: bool) -> Part:
+        group, rows = self.pieces[i]
+        (lanes, call, plan), real = self.groups[group], len(np.unique(rows))
+        outcome, columns = jax.tree.map(lambda leaf: leaf[:real], self.cohorts[i].conclude(halt))
         unstarted = (outcome.status == Status.NON_FINITE) & (outcome.steps == plan.first_step)
         if unstarted.any():
             voice_guards(call, plan, int(rows[unstarted.argmax()]))
@@ -99,5 +190,5 @@ class Runner:
             outcome.distance,
         )
         point = (outcome.params, outcome.state) if self.keep_params else (None, None)
-        self.parts[i] = Part(lanes[rows[:real]], summary, history, point, plan.path)
-        del self.cohorts[i]
+        part = Part(lanes[rows[:real]], summary, history, point, plan.path)
+        return resuming.with_earlier(part, self.start)

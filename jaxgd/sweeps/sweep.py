@@ -1,7 +1,8 @@
 """Runs one cost under many settings at once."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from jaxgd.core.inputs import as_data, with_checked_keywords
 from jaxgd.core.precision import accurate_products
 from jaxgd.descent.call import Call
-from jaxgd.descent.continuing import after, continued
+from jaxgd.descent.checkpoints.keeper import carry_out
+from jaxgd.descent.continuing import continued
+from jaxgd.descent.devices import automatic, team_of
 from jaxgd.descent.options import Options
 from jaxgd.descent.progress import progress as progress_bar
 from jaxgd.descent.results import Fit, Interrupted
@@ -18,6 +21,7 @@ from jaxgd.sweeps import ranking, resuming
 from jaxgd.sweeps.groups import axes_of, cost_axes, plan_groups
 from jaxgd.sweeps.results import Sweep, assemble
 from jaxgd.sweeps.running import RUNGS, Runner
+from jaxgd.sweeps.stored import Frame
 
 
 @accurate_products()
@@ -30,6 +34,9 @@ def sweep(
     prune: bool = False,
     keep: Literal["all", "costs"] = "all",
     progress: bool = True,
+    devices: Sequence[Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: float | None = None,
     **options: Any,
 ) -> Sweep:
     """Runs `minimize` for every setting, side by side. A lane that fails harms no other.
@@ -45,6 +52,9 @@ def sweep(
         prune: Stop the worse half of the settings after 1/16, 1/8, 1/4 and 1/2 of the run.
         keep: "costs" keeps only the verdicts, steps, costs and scores: no parameters or history.
         progress: False hides the bar that a long sweep shows on a terminal or in a notebook.
+        devices: Those to spread the lanes over. By default all, of every process, unless the data
+            have been sharded or put on one device: then the sweep runs where they are.
+        checkpoint, checkpoint_every: As for `minimize`.
         **options: Any other option of `minimize`, except `check`.
 
     Raises:
@@ -58,8 +68,10 @@ def sweep(
         grid = grids.read(learning_rate if many else None, over)
     given = _given(options if many else {**options, "learning_rate": learning_rate}, grid, keep)
     cost = with_checked_keywords(cost)
-    call = Call(cost, start, as_data(cost, data), given, pauses=RUNGS if prune else ())
-    call = continued(call, start) if isinstance(start, Fit) else call
+    data = automatic(as_data(cost, data))
+    begun = start if isinstance(start, Sweep) else automatic(start)
+    call = Call(cost, begun, data, given, pauses=RUNGS if prune else ())
+    call = continued(call, begun) if isinstance(begun, Fit) else call
     changing = cost_axes(call, grid)
     if prune and not given.fixed_length:
         raise ValueError(
@@ -75,29 +87,14 @@ def sweep(
     if any(group.plan.traced for group in groups):
         raise TypeError("sweep cannot run inside a JAX transformation: use jax.vmap on minimize.")
 
-    def result(runner: Runner) -> Sweep:
-        parts = list(runner.parts.values())
-        if isinstance(start, Sweep):
-            parts = resuming.with_earlier(parts, start, keep == "all")
-        elif isinstance(start, Fit):
-            parts = [
-                p._replace(history=after(start.history, start.steps, p.history)) for p in parts
-            ]
-        starting = start.start_axes if isinstance(start, Sweep) else axes_of("start", call, grid)
-        return assemble(parts, grid, changing, starting)
-
+    starting = start.start_axes if isinstance(start, Sweep) else axes_of("start", call, grid)
+    frame = Frame(grid, changing, starting)
     with progress_bar(progress) as report:
-        runner = Runner(groups, keep == "all", report)
-        try:
-            if prune and groups:
-                runner.halve(ranking.setting_numbers(grid.settings))
-            runner.run()
-        except KeyboardInterrupt:
-            runner.halt()
-            if not runner.parts:
-                raise
-            raise Interrupted(result(runner)) from None
-    return result(runner)
+        runner = Runner(call, groups, frame, start, keep == "all", devices, report)
+        parts, interrupted = carry_out(runner, team_of(devices), checkpoint, checkpoint_every)
+    if interrupted:
+        raise Interrupted(assemble(parts, *frame)) if parts else KeyboardInterrupt
+    return assemble(parts, *frame)
 
 
 def _given(options: dict[str, Any], grid: grids.Grid, keep: str) -> Options:

@@ -1,0 +1,136 @@
+"""Digests of what makes a run, the same in any process and however the data are sharded."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+
+from jaxgd.core.staging import Staged, structure
+from jaxgd.descent import functions
+from jaxgd.descent.call import Call
+from jaxgd.descent.plan import Plan, plan
+
+Identity = list[dict[str, str]]
+"""Named digests in tiers. A change in one tier can change the later ones, as a shape does."""
+
+_OPTIONS = ("steps", "epochs", "tol", "max_steps", "batch_size", "replace", "has_aux", "patience")
+_PLACEMENT = re.compile(r"name|.*(sharding|mesh|layout).*")  # parameters that change no value
+_SMALL = 2**16  # NumPy sums this many entries sooner than XLA compiles
+
+
+def identify(runs: Iterable[tuple[Call, Plan]], whole: Call, **about: Any) -> Identity:
+    """`runs` are the groups of `whole`, and `about` is what else the caller has."""
+    sums: dict[int, tuple[Any, str]] = {}  # groups share arrays, which are read once
+
+    def digest(tree: Any) -> str:
+        pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Staged))
+        return _hash([(jax.tree_util.keystr(path), describe(leaf)) for path, leaf in pairs])
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, Staged):
+            return _stable(structure(leaf.program.jaxpr)), digest((leaf.constants, leaf.literals))
+        if not hasattr(leaf, "shape"):
+            return leaf
+        if id(leaf) not in sums:
+            sums[id(leaf)] = leaf, f"{leaf.dtype} {leaf.shape} {_checksum(leaf)}"
+        return sums[id(leaf)][1]
+
+    data = {f"data[{i}]": part for i, part in enumerate(whole.data)}
+    tiers: list[Any] = [{**about, **data}]
+    for alike in zip(*(_parts(call, planned) for call, planned in runs), strict=True):
+        tiers.append({name: [parts[name] for parts in alike] for name in alike[0]})
+    return [{name: digest(part) for name, part in tier.items()} for tier in tiers]
+
+
+def differences(old: Identity, new: Identity) -> list[str]:
+    """The names in the first tier that differs."""
+    for before, now in zip(old, new, strict=False):
+        if names := [name for name in before | now if before.get(name) != now.get(name)]:
+            return names
+    return []
+
+
+def _parts(call: Call, planned: Plan) -> list[dict[str, Any]]:
+    options, settings = call.options, planned.settings
+    automatic = planned.task.adaptive  # then the rate is measured, and so depends on rounding
+    task = planned.task
+    if planned.path != "loop":  # and so does what a fast path computes
+        rate = 1.0 if automatic else options.learning_rate
+        plain = dataclasses.replace(options, fast=False, history=False, learning_rate=rate)
+        task = plan(dataclasses.replace(call, options=plain)).task
+    # Staged without the optimizer's settings, so that a new optimizer is not called a new cost.
+    own = {name: settings[name] for name in ("seed", *call.routes.cost.values())}
+    rows = next((len(leaf) for leaf in jax.tree.leaves(call.data) if leaf.shape), 0)
+    cost = functions.stage_user_cost(call, planned.start.like, call.data, own, rows)
+    given = {name: getattr(options, name) for name in (*_OPTIONS, "fast")}
+    given = {name: None if value is None else float(value) for name, value in given.items()}
+    start = planned.start.params, planned.start.state, planned.first_step
+    return [
+        {**given, "seed": settings["seed"], "start": start, "l1": task.problem.l1},
+        {"cost": cost, "project": task.problem.project, "score": task.score, "record": task.record},
+        {
+            "optimizer": task.optimizer,
+            "learning_rate": "auto" if automatic else settings.get("learning_rate"),
+            "history": (planned.marks, planned.task.every_step),
+        },
+    ]
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+
+
+def _stable(key: Any) -> Any:
+    """A key of `structure`, without addresses, devices or anything else that a process owns."""
+    if isinstance(key, tuple):
+        return [_stable(item) for item in key if not _is_incidental(item)]
+    if isinstance(key, frozenset):
+        return sorted(repr(_stable(item)) for item in key)
+    if isinstance(key, ShapedArray):
+        return str(key.dtype), key.shape
+    if isinstance(key, Primitive | bytes | int):
+        return str(key)
+    return re.sub(r"0x[0-9a-f]+", "", repr(key))
+
+
+def _is_incidental(item: Any) -> bool:
+    named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+    return named and (item[1] is None or bool(_PLACEMENT.fullmatch(item[0])))
+
+
+def _checksum(array: Any) -> list[int]:
+    """Computed where the array lies, so that sharded data are not gathered."""
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    if isinstance(array, jax.Array) and (array.size > _SMALL or not array.is_fully_replicated):
+        return np.asarray(_sums_on_devices(array, jnp)).tolist()
+    return _sums(np.asarray(array, order="C"), np).tolist()
+
+
+def _sums(array: Any, xp: Any) -> Any:
+    """Two sums of the entries' bits, each scrambled with its place. Shards add up in any order."""
+    array = array.astype(np.uint8) if array.dtype == bool else array
+    bits = array[..., None].view(f"u{min(4, array.dtype.itemsize)}").astype(np.uint32)
+    place = xp.zeros((1,) * bits.ndim, np.uint32)
+    for axis, length in enumerate(bits.shape):
+        index = xp.arange(length, dtype=np.uint32).reshape(-1, *[1] * (bits.ndim - 1 - axis))
+        place = place * np.uint32(length) + index
+    once = _scramble(bits + _scramble(place))
+    return xp.stack([once.sum(dtype=np.uint32), _scramble(once ^ place).sum(dtype=np.uint32)])
+
+
+_sums_on_devices = jax.jit(_sums, static_argnums=1)
+
+
+def _scramble(bits: Any) -> Any:
+    """MurmurHash3's last step, in which each bit moves all the others."""
+    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16

@@ -1,0 +1,99 @@
+"""One run, as a job that can be saved and resumed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.descent.call import Call
+from jaxgd.descent.checkpoints import records
+from jaxgd.descent.checkpoints.folder import Record
+from jaxgd.descent.checkpoints.identity import Identity, identify
+from jaxgd.descent.continuing import joined
+from jaxgd.descent.devices import Layout
+from jaxgd.descent.driver import Chunk, Driver
+from jaxgd.descent.hosts import fetch
+from jaxgd.descent.outcome import Outcome
+from jaxgd.descent.plan import Plan
+from jaxgd.descent.progress import Report
+from jaxgd.descent.results import Fit, history_of
+from jaxgd.descent.status import Status, healthy
+
+
+class Single:
+    def __init__(self, call: Call, plan: Plan, start: Any, layout: Layout, report: Report) -> None:
+        self.call, self.plan, self.start, self.report = call, plan, start, report
+        task = jax.device_put(plan.task) if layout.mesh is None else layout.put(plan.task)
+        self.driver = Driver(task, layout)
+        self.chunk: Chunk | None = None
+        self.recalled: Fit | None = None  # a stored run that has ended
+
+    def identity(self) -> Identity:
+        return identify([(self.call, self.plan)], self.call, function="minimize")
+
+    def run(self, pause: Callable[[], None]) -> None:
+        first, last = self.plan.first_step, self.plan.last_step
+        for chunk in self.driver.chunks(self._current(), last):
+            self.chunk = chunk
+            self.report((chunk.step - first) / max(1, last - first), f"step {chunk.step:,}")
+            pause()
+
+    def outcome(self) -> tuple[Outcome, dict[str, Any]]:
+        return self.driver.finish_alone(self.driver.halted(self._current()))
+
+    def work(self) -> Fit:
+        return self.recalled or joined(self.start, fit_of(self.plan, *self.outcome()))
+
+    def stored(self, work: Fit) -> Record:
+        return {"fit": records.of_fit(work)}
+
+    def progress(self) -> Any:
+        """A run that has failed keeps its state, from which the failure is explained."""
+        state = fetch(self._current().state)
+        return None if healthy(state.lanes.status[0]) else records.of_loop(state)
+
+    def resume(self, result: Record, progress: Any) -> None:
+        plan = self.plan
+        if progress is not None:
+            blank = self.driver.blank(plan.start, plan.settings, plan.place)
+            self.chunk = Chunk.of(records.as_loop(progress, blank))
+        if self.chunk is None or not self.chunk.running.any():
+            like = plan.start.like, plan.task.optimizer.init.result
+            self.recalled = records.as_fit(result["fit"], like)
+
+    def _current(self) -> Chunk:
+        if self.chunk is None:
+            self.chunk = self.driver.begin(self.plan.start, self.plan.settings, self.plan.place)
+        return self.chunk
+
+
+def fit_of(plan: Plan, outcome: Outcome, columns: Mapping[str, Any]) -> Fit:
+    status, steps, best_step, settings = (
+        outcome.status,
+        outcome.steps,
+        outcome.best_step,
+        outcome.settings,
+    )
+    marks = plan.marks[plan.marks <= plan.last_step]
+    if plan.traced:
+        history = history_of(marks, columns, steps, plan.first_step)
+    else:
+        small = jax.device_get((status, steps, best_step, settings, columns))
+        status, steps, best_step, settings = jax.tree.map(np.ndarray.item, small[:4])
+        marks, status = marks[marks <= steps], Status(status)
+        history = history_of(marks, small[4], steps, plan.first_step)
+    shown = {name: settings[name] for name in ("learning_rate",) if name in settings}
+    return Fit(
+        outcome.params,
+        outcome.cost,
+        status,
+        steps,
+        history,
+        shown,
+        outcome.score,
+        best_step,
+        outcome.state,
+        settings["seed"],
+        plan.path,
+    )
