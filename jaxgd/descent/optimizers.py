@@ -72,16 +72,39 @@ def _stage(
         settings, problem, step = context
         extra = {"value": value, "grad": gradient}
         extra["value_fn"] = lambda params: problem.value(params, settings, step)
-        updates, new = make(settings).update(gradient, state, params, **extra)
+        updates, new = make(settings).update(gradient, _with_keys(state, own), params, **extra)
         # A float32 setting would otherwise widen a bfloat16 state from one step to the next.
-        return updates, jax.tree.map(_cast_like, new, state)
+        return updates, jax.tree.map(_cast_like, _without_keys(new), state)
 
     params, settings = shapes(params), shapes(settings)
-    init = stage(lambda params, settings: make(settings).init(params), params, settings)
+    own = None  # the state as the optimizer makes it, of which only the dtypes are read
+
+    def first(params: Any, settings: Settings) -> Any:
+        nonlocal own
+        own = make(settings).init(params)
+        return _without_keys(own)
+
+    init = stage(first, params, settings)
     value, state, step = shapes((problem.cost.result[0], init.result, np.int32(0)))
     return Optimizer(
         init, stage(update, value, params, state, params, settings, shapes(problem), step)
     )
+
+
+def _without_keys(state: Any) -> Any:
+    """A random key as its bits, so that a state can go to the host and into a checkpoint."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+
+
+def _with_keys(state: Any, like: Any) -> Any:
+    def wrap(leaf: Any, own: Any) -> Any:
+        return jax.random.wrap_key_data(leaf, dtype=own.dtype) if _is_key(own) else leaf
+
+    return jax.tree.map(wrap, state, like)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.numpy.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
 
 
 def _cast_like(new: Any, old: jax.Array) -> jax.Array:
