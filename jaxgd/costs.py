@@ -53,7 +53,7 @@ def _half_squared_error(prediction: Any, y: Any) -> Any:
 def _log_loss(logit: Any, label: Any) -> Any:
     _check_targets(logit, label)
     advice = "Logistic labels must be 0 or 1, or between them. Recode y, as (y > 0) for example."
-    return jax.nn.softplus(logit) - label * logit + _guard((label >= 0) & (label <= 1), advice)
+    return jax.nn.softplus(logit) - label * logit + _guard(~((label < 0) | (label > 1)), advice)
 
 
 def _guard(valid: Any, message: str) -> Any:

@@ -43,3 +43,10 @@ def data():
         missing = pytest.fail if os.environ.get("CI") else pytest.skip
         missing(f"the public data sets are not in {DATA}: set JAXGD_DATA to their folder")
     return DATA
+
+
+@pytest.fixture(params=[True, False], ids=["fast", "plain"])
+def fast(request, monkeypatch):
+    """The value for `fast=`. With True, even a tiny quadratic is reduced, as if that paid."""
+    monkeypatch.setattr("jaxgd.descent.fastpath._OVERHEAD", -np.inf)
+    return request.param

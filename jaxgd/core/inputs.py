@@ -30,7 +30,7 @@ def as_params(start: Any) -> Any:
         dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         settled = array.dtype == dtype and not getattr(array, "weak_type", False)
-        return array if settled else array.astype(dtype)
+        return array if settled and isinstance(array, jax.Array) else array.astype(dtype)
 
     params = jax.tree.map_with_path(convert, start)
     if not sum(leaf.size for leaf in jax.tree.leaves(params)):

@@ -29,7 +29,7 @@ def narrow(array: np.ndarray, name: str) -> np.ndarray:
     """`array` in the dtype that JAX will give it. Raises if it would lose its meaning."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype or not array.size:
-        return array.astype(dtype, copy=False)
+        return array.astype(dtype, copy=False).view()  # JAX remembers conversions by identity
     with np.errstate(over="raise", invalid="ignore"):
         try:
             narrowed = array.astype(dtype)

@@ -65,7 +65,9 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
     jaxpr, literals = _open(closed.jaxpr)
     output = jax.tree.structure(shapes)
     program = _programs((structure(jaxpr), output)).setdefault("only", Program(jaxpr, output))
-    return Staged(program, tuple(closed.consts), literals)
+    # While JAX's own conversion of a NumPy array lives, JAX reuses it, even if the array changes.
+    own = (c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts)
+    return Staged(program, tuple(own), literals)
 
 
 @functools.lru_cache(maxsize=512)

@@ -112,7 +112,7 @@ def _stalled(call: Call, plan: Plan, outcome: Outcome) -> str:
             f"the cost curves downward here, by {low:.3g}, so this is a saddle or a maximum. "
             "Start from a slightly different, random point."
         )
-    if slope == 0 or outcome.distance <= 1:
+    if slope < np.finfo(slope.dtype).tiny ** 0.75 or outcome.distance <= 1:
         return (
             "the cost is flat here, and not shown to rise again. It may have no minimum, as with "
             "separable classes: add a penalty, or pass steps= for a run of fixed length."
@@ -131,10 +131,11 @@ def _slow(call: Call, plan: Plan, outcome: Outcome) -> str:
     where = f"about {away:.2g} from a minimum, relative" if 0 < away < 1 else "far from any minimum"
     faster = ""
     if _plain(call) and rate is not None and 0 < rate * high < 0.5:
-        faster = f'raise the learning rate towards {1 / high:.3g} ("auto" does), '
+        faster = f"raise the learning rate towards {1 / high:.3g}, "
     return (
-        f"the run is still {where}. If the cost has one, {faster}raise max_steps, or pass "
-        "optimizer=optax.lbfgs()." + _scaling(low, high)
+        f"the run is still {where}. To get there, {faster}raise max_steps, or pass "
+        "optimizer=optax.lbfgs(). If the cost has no minimum, as with separable classes, add a "
+        "penalty." + _scaling(low, high)
     )
 
 
