@@ -139,8 +139,7 @@ def five_folds():
 
     def theirs():
         model = RidgeCV(LAMS, cv=5, solver_params={"n_alphas_batch": 5}).fit(*their_data)
-        squares = -float(model.cv_scores_.sum())  # in one fold, on average
-        return backend.to_numpy(model.coef_), (5 * squares / len(y)) ** 0.5
+        return backend.to_numpy(model.coef_), (-float(model.cv_scores_[0])) ** 0.5
 
     yield Race(
         f"5 folds over 100 λ, {len(X):,}×{X.shape[1]}, {X.dtype}",
