@@ -37,7 +37,7 @@ def as_array(value: Any, name: str) -> Any:
         return _from_table(value, name)
     if isinstance(value, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(value), np.nan, as_array(value.data, name))
-    if isinstance(value, list | tuple) and value and isinstance(value[0], jax.Array):
+    if isinstance(value, list | tuple) and any(isinstance(v, jax.Array) for v in value[:64]):
         return jax.numpy.asarray(value)
     try:
         array = np.asarray(value)

@@ -21,9 +21,18 @@ def namespace(array: Array) -> Any:
     return jnp if isinstance(array, jax.Array) else np
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def divide(a: Array, b: Array) -> Array:
     """a / b, and zero where b is zero."""
     return a / (b + (b == 0)) * (b != 0)
+
+
+def argmax(vector: Array) -> Array:
+    """JAX's own gives a 64-bit index, which fails to compile once the float64 scope is left."""
+    return jax.lax.argmax(vector, 0, np.int32) if isinstance(vector, jax.Array) else vector.argmax()
 
 
 def squares(matrix: Array) -> Array:
@@ -71,7 +80,9 @@ def while_loop(xp: Any, go_on: Callable[[T], Array], step: Callable[[T], T], sta
 def cholesky(matrix: Array) -> Array:
     """The lower factor, or NaN if there is none."""
     try:
-        return namespace(matrix).linalg.cholesky(matrix)
+        if isinstance(matrix, jax.Array):
+            return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return np.linalg.cholesky(matrix.T)  # the same matrix, in LAPACK's own order
     except np.linalg.LinAlgError:
         return np.full_like(matrix, np.nan)
 

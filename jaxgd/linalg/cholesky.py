@@ -29,7 +29,9 @@ def factor_and_solve(
     """The factor, the solution, and the scaled condition number: NaN or huge if singular."""
     xp, d = namespace(gram), len(gram)
     scale = xp.sqrt(sizes + lam)[:, None]
-    matrix = (gram + lam * xp.eye(d)) / (scale * scale.T)
+    matrix = lam * xp.eye(d) + gram
+    matrix /= scale
+    matrix /= scale.T
     factor = Cholesky(scale, cholesky(matrix))
     # Solving for a random vector leaves mostly the weakest direction, and shows how weak it is.
     probes = _probes(d)

@@ -8,13 +8,14 @@ from jax.core import Tracer
 
 from jaxgd.core.linear import Linear
 from jaxgd.linalg import solvers, validation
+from jaxgd.linalg.backend import Array, is_traced, namespace
+from jaxgd.linalg.leverage import leave_one_out_errors
 from jaxgd.linalg.moments import recentred
 from jaxgd.linalg.placement import answer_dtype, deliver, placed
 from jaxgd.linalg.problems import Problem, grid, penalty, split
 from jaxgd.linalg.results import Layout, RidgeCV, RidgePath
-from jaxgd.linalg.roots import compress
 from jaxgd.linalg.sparse import narrowed
-from jaxgd.linalg.svd import factorise
+from jaxgd.linalg.svd import factorise_rows
 from jaxgd.linalg.transformations import Solver, run
 
 _ONE = Solver(solvers.solve, solvers.solve_by_svd, is_path=False)
@@ -40,8 +41,11 @@ def ridge(X: Any, y: Any, lam: Any, *, intercept: bool = False, weights: Any = N
     problem, layout, dtype = _read(X, y, lam, intercept, weights)
     lam = penalty(lam, problem.y.shape[1])
     problem, lift = narrowed(problem)
-    coef, level = run(_ONE, problem, lam, layout.intercept, dtype)
-    return layout.model(lift(coef), level)
+
+    def arrange(coef: Array, level: Array) -> Linear:
+        return layout.model(lift(coef), level)
+
+    return run(_ONE, problem, lam, layout.intercept, dtype, arrange)
 
 
 def ridge_path(
@@ -51,9 +55,12 @@ def ridge_path(
     problem, layout, dtype = _read(X, y, lams, intercept, weights)
     lams = grid(lams)
     problem, lift = narrowed(problem)
-    coef, level, freedom = run(_PATH, problem, lams, layout.intercept, dtype)
-    lams = lams if dtype is None else jax.numpy.asarray(lams, dtype)
-    return layout.path(lams, lift(coef), level, freedom)
+
+    def arrange(coef: Array, level: Array, freedom: Array) -> RidgePath:
+        penalties = namespace(coef).asarray(lams, coef.dtype)
+        return layout.path(penalties, lift(coef), level, freedom)
+
+    return run(_PATH, problem, lams, layout.intercept, dtype, arrange)
 
 
 def ridge_cv(
@@ -76,7 +83,7 @@ def ridge_cv(
     """
     problem, layout, dtype = _read(X, y, lams, intercept, weights)
     lams = None if lams is None else grid(lams)
-    if any(isinstance(argument, Tracer) for argument in (*problem[:3], lams, folds)):
+    if is_traced((problem[:3], lams)) or isinstance(folds, Tracer):
         raise ValueError(
             "ridge_cv cannot go through jit, vmap or grad: call it outside, "
             "or score the models of ridge_path yourself."
@@ -87,20 +94,21 @@ def ridge_cv(
         if folds is None:
             validation.check_two(rows.count, "rows")
             rows = recentred(rows)
-            svd = factorise(compress(rows), rows.precise)
+            svd = factorise_rows(rows)
             lams = validation.grid_for(svd, lams)
-            sums = validation.leave_one_out_errors(rows, svd, lams)
+            sums = leave_one_out_errors(rows, svd, lams)
         else:
             roots = validation.fold_roots(rows, folds)
             svd, lams, sums = validation.across_folds(roots, lams, rows.intercept, rows.precise)
         lam, errors = validation.choose(lams, sums, svd, per_target and not problem.one_target)
-        answer = lam, lams, errors, solvers.polished(rows, svd, np.asarray(lam))
-        lam, lams, errors, (coef, level) = deliver(answer, problem, dtype)
-    return RidgeCV(lam, lams, errors, layout.model(lift(coef), level))
+        coef, level = jax.device_get(solvers.polished(rows, svd, np.asarray(lam)))
+        return deliver(RidgeCV(lam, lams, errors, layout.model(lift(coef), level)), problem, dtype)
 
 
 def _read(X: Any, y: Any, lam: Any, intercept: bool, weights: Any) -> tuple[Problem, Layout, Any]:
     problem = Problem.of(X, y, weights)
     problem.check_solvable()
+    if hasattr(problem.X, "toarray") and is_traced((problem.y, problem.weights, lam)):
+        raise ValueError("A sparse X cannot go through jit, vmap or grad: pass X.toarray().")
     layout = Layout(bool(intercept), problem.one_target, problem.columns)
     return problem, layout, answer_dtype(problem, lam)

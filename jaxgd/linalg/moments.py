@@ -1,12 +1,15 @@
 """Means and sums of products, in one pass and without cancellation on large offsets."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.linalg.backend import EPS, Array, divide, namespace, squares
+from jaxgd.linalg.backend import EPS, Array, argmax, divide, namespace, squares
 from jaxgd.linalg.rows import Rows, stage
 
 _SAMPLE = 128
@@ -51,13 +54,13 @@ def recentred(rows: Rows) -> Rows:
 def _origin(rows: Rows) -> Array:
     """Near the mean. A constant column's is its value, so that it centres to exactly zero."""
     xp = rows.xp
-    heaviest = 0 if rows.weights is None else rows.chosen_weights.argmax()
+    heaviest = 0 if rows.weights is None else argmax(rows.chosen_weights)
     X, y, weight = rows.read(slice(heaviest, heaviest + 1) if xp is np else jax.ds(heaviest, 1))
     anchor = xp.concatenate([X[0], y[0]])
     weight = 1.0 if weight is None else weight[0, 0]
     if rows.axes:
         anchors, weights = jax.lax.all_gather((anchor, weight), rows.axes)
-        anchor, weight = anchors[weights.argmax()], weights.max()
+        anchor, weight = anchors[argmax(weights)], weights.max()
 
     def sums(X: Array, y: Array, weights: Array | None) -> Any:
         moved = xp.concatenate([X, y], axis=1) - anchor
@@ -66,7 +69,7 @@ def _origin(rows: Rows) -> Array:
         return total, weighted.sum(0), (weighted * moved).sum(0)
 
     if xp is np:
-        size = min(_SAMPLE, max(8, 2**17 // rows.d))
+        size = min(_SAMPLE, max(24, 2**17 // rows.d))
         total, first, second = sums(*rows.read(slice(None, None, -(-rows.n // size))))
     else:
         total, first, second = rows.sum(sums)
@@ -78,12 +81,27 @@ def _origin(rows: Rows) -> Array:
 
 @stage
 def measure(rows: Rows, *, rough: bool = False) -> Moments:
-    """The moments, in float64. `rough` asks for an accelerator's fastest float32 instead."""
-    how = {"dtype": np.float32 if rough else np.float64, "sparse": True}
-    return about_the_mean(rows, rows.sum(products, **how))
+    """The moments, in float64. `rough` asks for a few digits at an accelerator's top speed."""
+    if rough:
+        return about_the_mean(rows, rows.sum(partial(products, inner=_roughly), dtype=np.float32))
+    return about_the_mean(rows, rows.sum(products, sparse=True))
 
 
-def products(X: Array, y: Array, weights: Array | None) -> Any:
+def _inner(a: Array, b: Array) -> Array:
+    if isinstance(b, jax.Array) and a.shape[1] <= 4:  # a GPU's matrix product is slow this thin
+        return jnp.stack([(column[:, None] * b).sum(0) for column in a.T])
+    product = a.T @ b
+    return product.toarray() if hasattr(product, "toarray") else product
+
+
+def _roughly(a: Array, b: Array) -> Array:
+    b = b.astype(jnp.bfloat16)
+    if a.shape[1] <= 4:
+        return _inner(a, b)
+    return jnp.matmul(a.astype(b.dtype).T, b, precision="default", preferred_element_type=a.dtype)
+
+
+def products(X: Array, y: Array, weights: Array | None, inner: Callable = _inner) -> Any:
     xp = namespace(y)
     if weights is None:
         ones = xp.ones_like(y[:, :1])
@@ -91,9 +109,7 @@ def products(X: Array, y: Array, weights: Array | None) -> Any:
         ones = xp.sqrt(weights)
         X, y = X * ones, y * ones
     side = xp.concatenate([y, ones], axis=1)
-    gram = X.T @ X
-    gram = gram.toarray() if hasattr(gram, "toarray") else gram
-    return gram, (side.T @ X).T, squares(y), ones[:, 0] @ side
+    return inner(X, X), inner(side, X).T, squares(y), ones[:, 0] @ side
 
 
 def about_the_mean(rows: Rows, totals: Any) -> Moments:

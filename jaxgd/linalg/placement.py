@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer, eval_context
 
+from jaxgd.core.arrays import is_table
 from jaxgd.linalg.backend import Array, stop_unless_finite
 from jaxgd.linalg.problems import Problem, check_size
-from jaxgd.linalg.rows import Rows, beside
+from jaxgd.linalg.rows import Rows, beside, by_rows
 
 
 def answer_dtype(problem: Problem, lam: Any) -> Any:
@@ -20,7 +21,7 @@ def answer_dtype(problem: Problem, lam: Any) -> Any:
     arguments = [problem.X, problem.y, problem.weights, lam]
     if not any(isinstance(argument, jax.Array) for argument in arguments):
         return None
-    typed = [a for a in arguments if hasattr(a, "dtype")]
+    typed = [a for a in arguments if hasattr(a, "dtype") and not is_table(a)]
     typed = [a if isinstance(a, jax.Array) else np.empty(0, a.dtype) for a in typed]
     with jax.numpy_dtype_promotion("standard"):
         return np.dtype(jnp.result_type(*typed, float))
@@ -60,13 +61,22 @@ def placed(problem: Problem, intercept: bool, dtype: Any) -> Iterator[Rows]:
             scope.enter_context(library_settings())
         if _on_devices(X):
             axes = row_axes(X)
-            X, y, weights = jax.tree.map(lambda array: beside(X, array, axes), (X, y, weights))
+            X, y, weights = beside(X, (X, y, weights), axes)
         elif dtype is not None:
             X, y, weights = jax.tree.map(_to_host, (X, y, weights))
         try:
             yield Rows(X, y, weights, intercept=intercept, precise=precise, axes=axes)
         except FloatingPointError:
             raise problem.blame() from None
+
+
+def traced_rows(X: Array, y: Array, weights: Array | None, **static: Any) -> Rows:
+    """The rows of data that are being compiled."""
+    mesh = jax.typeof(X).sharding.mesh
+    if mesh.explicit_axes:
+        sharding = jax.NamedSharding(mesh, by_rows(static["axes"]))
+        X, y, weights = jax.sharding.reshard((X, y, weights), sharding)
+    return Rows(X, y, weights, **static)
 
 
 @contextlib.contextmanager
@@ -82,22 +92,25 @@ def library_settings() -> Iterator[None]:
 
 
 def deliver(answer: Any, problem: Problem, dtype: Any) -> Any:
-    """The answer's arrays as `answer_dtype` promised, on the data's devices. Inside `placed`."""
-    like = next((a for a in problem[:3] if isinstance(a, jax.Array)), None)
-
-    def convert(array: Array) -> Array:
-        array = np.asarray(array, dtype)
-        stop_unless_finite(array)
-        if dtype is None:
-            return array[()]
-        return jnp.asarray(array) if like is None else beside(like, array, ())
-
-    return jax.tree.map(convert, answer)
+    """NumPy arrays as `answer_dtype` promised, on the data's devices. For use inside `placed`."""
+    leaves, structure = jax.tree.flatten(answer)
+    leaves = [np.asarray(leaf, dtype)[()] for leaf in leaves]
+    for leaf in leaves:
+        stop_unless_finite(leaf)
+    if dtype is not None:
+        like = next((a for a in problem[:3] if isinstance(a, jax.Array)), None)
+        leaves = jax.device_put(leaves) if like is None else beside(like, leaves, ())
+    return jax.tree.unflatten(structure, leaves)
 
 
-def solve_now(solver: Callable, problem: Problem, lam: Array, intercept: bool, dtype: Any) -> Any:
+def solve_now(
+    solver: Callable, problem: Problem, lam: Array, intercept: bool, dtype: Any, arrange: Callable
+) -> Any:
+    """`arrange` works on the host, where slicing a small array costs less than on a device."""
     with placed(problem, intercept, dtype) as rows:
-        return deliver(solver(rows, np.asarray(lam, np.float64)), problem, dtype)
+        outputs = solver(rows, np.asarray(lam, np.float64))
+        outputs = outputs if rows.xp is np else jax.device_get(outputs)
+        return deliver(arrange(*outputs), problem, dtype)
 
 
 def _on_devices(X: Array) -> bool:

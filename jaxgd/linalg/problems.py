@@ -11,6 +11,10 @@ from jaxgd.core.arrays import as_array, column_names, first_non_finite
 from jaxgd.linalg.backend import Array
 
 LARGEST = 16_384  # for the smaller of the row and column counts: 2 GB for each square matrix
+OUT_OF_RANGE = (
+    "The data are too large or too small: their squares, or the answer, do not fit in "
+    "floating point. Rescale X, y or the weights."
+)
 _UNLABELLED = "folds has missing labels, or labels of mixed types: label every row."
 
 
@@ -44,7 +48,7 @@ class Problem(NamedTuple):
                     f"X has {n} rows, but weights has shape {weights.shape}: give one to each row."
                 )
             _refuse_negative(weights, "weights", "row")
-        return cls(X, y[:, None] if y.ndim == 1 else y, weights, y.ndim == 1, columns)
+        return cls(X, y.reshape(n, 1) if y.ndim == 1 else y, weights, y.ndim == 1, columns)
 
     def check_solvable(self) -> None:
         n, d = self.X.shape
@@ -68,10 +72,7 @@ class Problem(NamedTuple):
                 return ValueError(
                     f"{name} has NaN or infinity at row {row}{place}: fill it in or drop the row."
                 )
-        return ValueError(
-            "The data are too large or too small: their squares, or the answer, do not fit in "
-            "floating point. Rescale X, y or the weights."
-        )
+        return ValueError(OUT_OF_RANGE)
 
 
 def check_size(size: int, cause: str, what: str) -> None:

@@ -22,6 +22,8 @@ from jaxgd.linalg.moments import Centre, Moments, about_the_mean, measure, produ
 from jaxgd.linalg.rows import Rows, stage
 from jaxgd.linalg.spectrum import decompose
 
+SMALLEST = 1e-280  # a sum of squares below this may have lost digits to underflow
+
 
 class Root(NamedTuple):
     """For every w, the centred data's weighted `‖y - X w‖²` is this one's plus `leftover`."""
@@ -63,9 +65,6 @@ def _by_cholesky(moments: Moments, *, precise: bool, scored: bool) -> tuple[Root
     return Root((factor.scale * factor.lower).T, y, leftover, centre, EPS * condition), good
 
 
-SMALLEST = 1e-280  # a sum of squares below this may have lost digits to underflow
-
-
 @stage
 def _by_second_pass(rows: Rows, moments: Moments) -> Root:
     """Measures again along the first pass's eigenvectors, where the Gram matrix is near diagonal.
@@ -90,9 +89,11 @@ def _by_second_pass(rows: Rows, moments: Moments) -> Root:
     X = lengths * second.vectors.T * second.scale
     y = divide(second.basis.T @ again.cross, lengths)
     leftover = xp.maximum(again.spread - squares(y), 0)
-    y, X = y + X @ guess, X @ first.vectors.T * first.scale * (present > 0)
-    sound = xp.isfinite(moments.gram).all() & ((moments.sizes > SMALLEST) | (present == 0)).all()
-    return Root(xp.where(sound, X, xp.nan), y, leftover, moments.centre, xp.asarray(EPS))
+    y, X = y + X @ guess, X @ first.vectors.T * first.scale
+    # A column too faint to square stays faint, and a zero one stays zero, not rounding noise.
+    X = xp.where(moments.sizes > SMALLEST, X, SMALLEST * (present > 0))
+    X = xp.where(xp.isfinite(moments.gram).all(), X, xp.nan)
+    return Root(X, y, leftover, moments.centre, xp.asarray(EPS))
 
 
 @stage

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.linalg.backend import Array, namespace
+from jaxgd.linalg.backend import Array, is_traced, namespace
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Term = Callable[[Array, Array, Array | None], Any]  # of a block's X, y and weights (a column)
@@ -22,6 +22,8 @@ Term = Callable[[Array, Array, Array | None], Any]  # of a block's X, y and weig
 _HOST_BLOCK = 2**20  # entries: small enough to stay in the cache between two products
 _ACCELERATOR_BLOCK = 2**26
 _STATIC = {"static": True}
+# On a GPU, trying out kernels for each product takes five seconds, and cuBLAS is as fast.
+_NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @jax.tree_util.register_dataclass
@@ -150,13 +152,13 @@ def by_rows(axes: tuple[str, ...]) -> jax.P:
     return jax.P(axes) if axes else jax.P()
 
 
-def beside(X: Array, array: Array, axes: tuple[str, ...]) -> jax.Array:
-    """`array` on the devices of X, with its rows split over `axes`."""
+def beside(X: Array, arrays: Any, axes: tuple[str, ...]) -> Any:
+    """A pytree of arrays on the devices of X, with their rows split over `axes`."""
     # JAX remembers a NumPy array's conversion by identity: give it an object of its own.
-    array = array.view() if isinstance(array, np.ndarray) else array
-    if jax.typeof(X).sharding.mesh.empty:
-        return jax.device_put(array, X.sharding if X.committed else None)
-    return jax.device_put(array, jax.NamedSharding(X.sharding.mesh, by_rows(axes)))
+    arrays = jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, arrays)
+    if isinstance(X.sharding, jax.NamedSharding):
+        return jax.device_put(arrays, jax.NamedSharding(X.sharding.mesh, by_rows(axes)))
+    return jax.device_put(arrays, X.sharding if X.committed else None)
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -181,14 +183,16 @@ def stage(function: Function) -> Function:
             *args
         )
 
-    jitted = jax.jit(
-        compiled, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    )
+    names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    nested = jax.jit(compiled, static_argnames=names)
+    alone = jax.jit(compiled, static_argnames=names, compiler_options=_NO_TUNING)
 
     @functools.wraps(function)
     def dispatch(first: Any, *args: Any, **static: Any) -> Any:
         array = first.X if isinstance(first, Rows) else jax.tree.leaves(first)[0]
-        return (jitted if isinstance(array, jax.Array) else function)(first, *args, **static)
+        if not isinstance(array, jax.Array):
+            return function(first, *args, **static)
+        return (nested if is_traced((first, args)) else alone)(first, *args, **static)
 
     return dispatch  # pyright: ignore[reportReturnType]
 

@@ -10,9 +10,9 @@ from jaxgd.linalg.backend import EPS, Array, divide, namespace, otherwise
 from jaxgd.linalg.cholesky import factor_and_solve
 from jaxgd.linalg.moments import Moments, measure, recentred
 from jaxgd.linalg.refinement import Estimate, refine
-from jaxgd.linalg.roots import SMALLEST, Root, as_root, compress, easy, from_moments
+from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
 from jaxgd.linalg.rows import Rows, stage
-from jaxgd.linalg.svd import SVD, carefully, factorise
+from jaxgd.linalg.svd import SVD, carefully, factorise_rows
 
 Model = tuple[Array, Array]  # coef (..., d, k) and intercept (..., k)
 
@@ -38,12 +38,12 @@ def solve(rows: Rows, lam: Array) -> Model:
 
 def solve_by_svd(rows: Rows, lam: Array) -> tuple[Model, SVD]:
     rows = recentred(rows)
-    svd = factorise(compress(rows), rows.precise)
+    svd = factorise_rows(rows)
     return polished(rows, svd, lam), svd
 
 
 def solve_path(rows: Rows, lams: Array) -> tuple[tuple[Array, Array, Array], SVD]:
-    svd = factorise(compress(recentred(rows)), rows.precise)
+    svd = factorise_rows(recentred(rows))
     return path(svd, lams), svd
 
 
@@ -86,7 +86,7 @@ def _primal(rows: Rows, moments: Moments, lam: Array, *, rough: bool) -> tuple[M
     elif rows.n * rows.d > _SMALL:
         tolerance = 1e3 * EPS
     else:
-        error, tolerance = error * start.imbalance(rows, centre, factor.scale) / 100, EPS
+        error, tolerance = error * start.imbalance(rows, centre, factor.scale) / 1e3, EPS
     start = start._replace(error=xp.where(good, error, 0))
 
     def refined() -> Estimate:

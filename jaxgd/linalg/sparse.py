@@ -31,8 +31,8 @@ def narrowed(problem: Problem) -> tuple[Problem, Callable[[Array], Array]]:
     back = vectors.T * np.divide(1, values, out=np.zeros_like(values), where=kept)
 
     def lift(coef: Array) -> Array:
-        shares = np.moveaxis(times(back, np.asarray(coef)), -2, 0)
+        shares = np.moveaxis(times(back, coef), -2, 0)
         wide = (columns @ shares.reshape(n, -1)).reshape(d, *shares.shape[1:])
-        return coef.__array_namespace__().asarray(np.moveaxis(wide, 0, -2), dtype=coef.dtype)
+        return np.moveaxis(wide, 0, -2)
 
     return problem._replace(X=vectors.T * (values * kept)), lift

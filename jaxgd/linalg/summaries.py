@@ -1,7 +1,8 @@
 """Ridge on data that pass by once, a block at a time."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,14 +14,21 @@ from jaxgd.core.linear import Linear, check_columns
 from jaxgd.linalg import solvers, validation
 from jaxgd.linalg.backend import stop_unless_finite
 from jaxgd.linalg.placement import answer_dtype, placed
-from jaxgd.linalg.problems import Problem, check_size, fold_count, grid, penalty
+from jaxgd.linalg.problems import OUT_OF_RANGE, Problem, check_size, fold_count, grid, penalty
 from jaxgd.linalg.results import Layout, RidgeCV, RidgePath
 from jaxgd.linalg.roots import Root, merge, uncentred
 from jaxgd.linalg.svd import SVD, factorise
 
 _MERGED_AT_ONCE = 8  # a merge costs d³ however few rows it adds
 
-_quietly = np.errstate(all="ignore")  # a factorisation that fails hands over to the next
+
+@contextlib.contextmanager
+def _solving() -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):  # a factorisation that fails hands over to the next
+            yield
+    except FloatingPointError:
+        raise ValueError(OUT_OF_RANGE) from None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,17 +70,19 @@ class Summary:
     def __radd__(self, other: int) -> "Summary":
         return self if other == 0 else NotImplemented  # for sum()
 
-    @_quietly
+    @_solving()
     def ridge(self, lam: Any, *, intercept: bool = False) -> Linear:
         lam = np.asarray(penalty(lam, np.prod(self._shapes[1], dtype=int)), np.float64)
         return self._model(self._factorised(intercept), lam, intercept)
 
-    @_quietly
+    @_solving()
     def ridge_path(self, lams: Any, *, intercept: bool = False) -> RidgePath:
         lams = np.asarray(grid(lams), np.float64)
-        return self._layout(intercept).path(lams, *solvers.path(self._factorised(intercept), lams))
+        coef, level, freedom = solvers.path(self._factorised(intercept), lams)
+        stop_unless_finite(coef)
+        return self._layout(intercept).path(lams, coef, level, freedom)
 
-    @_quietly
+    @_solving()
     def ridge_cv(
         self, lams: Any = None, *, intercept: bool = False, per_target: bool = False
     ) -> RidgeCV:
@@ -102,6 +112,7 @@ class Summary:
 
     def _model(self, svd: SVD, lam: Any, intercept: bool) -> Linear:
         coef = svd.coef(lam)
+        stop_unless_finite(coef)
         return self._layout(intercept).model(coef, svd.centre.intercept(coef))
 
 
@@ -157,7 +168,7 @@ def _joined(a: Summary, b: Summary) -> Summary:
     return replace(a, n_rows=a.n_rows + b.n_rows, columns=a.columns or b.columns)
 
 
-@_quietly
+@_solving()
 def _merged(roots: tuple[Root, ...], at_least: int) -> tuple[Root, ...]:
     return (merge(roots, True),) if len(roots) >= at_least else roots
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxgd.linalg.backend import (
     EPS,
     Array,
@@ -13,11 +15,10 @@ from jaxgd.linalg.backend import (
     pivoted_qr,
     solve_upper,
     squares,
-    stop_unless_finite,
 )
-from jaxgd.linalg.moments import Centre
-from jaxgd.linalg.roots import SMALLEST, Root, easy
-from jaxgd.linalg.rows import stage
+from jaxgd.linalg.moments import Centre, Moments, measure
+from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
+from jaxgd.linalg.rows import Rows, stage
 
 # A column that others explain to this share of its length is dependent. NIST's Filip has full
 # rank at 1e-10, and the rounding in a root stays near 1e-15.
@@ -35,9 +36,11 @@ class SVD(NamedTuple):
     y: Array  # Uᵀy, (m, k)
     centre: Centre
     error: Array  # relative, of a solution in its weakest direction
+    least_lam: Array = np.float64(0)  # below which there is no answer
 
     def coordinates(self, lam: Array) -> Array:
         """The ridge solution in `basis`."""
+        lam = namespace(self.y).where(lam < self.least_lam, np.nan, lam)
         return divide(self.values, self.values**2 + lam) * self.y
 
     def coef(self, lam: Array) -> Array:
@@ -55,44 +58,67 @@ def times(matrix: Array, stack: Array) -> Array:
     return matrix @ stack if stack.ndim == 2 else xp.tensordot(matrix, stack, (1, 1)).swapaxes(0, 1)
 
 
+def factorise_rows(rows: Rows) -> SVD:
+    """The SVD of recentred rows."""
+    if rows.wide:
+        return factorise(as_root(rows), rows.precise)
+    moments = measure(rows)
+    attempt = _of_moments(moments, precise=rows.precise)
+    return otherwise(attempt, lambda: carefully(from_moments(rows, moments)))
+
+
 def factorise(root: Root, precise: bool) -> SVD:
     if not len(root.X):  # one row, and an intercept that fits it
         return SVD(root.X.T, root.y[:, :1], root.y, root.centre, root.error)
-    svd, good, lengths = _by_eigenvalues(root, precise=precise)
-    stop_unless_finite(lengths)
-    return otherwise((svd, good), lambda: carefully(root))
+    return otherwise(_of_root(root, precise=precise), lambda: carefully(root))
 
 
 @stage
-def _by_eigenvalues(root: Root, *, precise: bool) -> tuple[SVD, Array, Array]:
+def _of_moments(moments: Moments, *, precise: bool) -> tuple[SVD, Array]:
+    centre, gram, cross, _, sizes = moments
+    basis, values, condition, good = _eigen(gram, sizes, centre.rounding(len(gram)), precise)
+    return SVD(basis, values, basis.T @ cross / values, centre, EPS * condition), good
+
+
+@stage
+def _of_root(root: Root, *, precise: bool) -> tuple[SVD, Array]:
     xp, X, (m, d) = namespace(root.X), root.X, root.X.shape
     gram = X.T @ X if m == d else X @ X.T
-    powers, vectors = xp.linalg.eigh(or_zero(gram))
-    values, vectors = xp.sqrt(abs(powers[::-1, None])), xp.array(vectors[:, ::-1])
+    vectors, values, condition, good = _eigen(
+        gram, gram.diagonal(), root.centre.rounding(d), precise
+    )
     if m == d:
         basis, y = vectors, vectors.T @ (X.T @ root.y) / values
     else:
         basis, y = X.T @ (vectors / values.T), vectors.T @ root.y
-    condition = abs(powers[-1] / powers[0])
-    floor = xp.maximum(100 * root.centre.rounding(d).max() ** 2, SMALLEST)
-    good = easy(condition, precise) & (powers[0] > floor)
-    svd = SVD(basis, values, y, root.centre, xp.maximum(root.error, EPS * condition))
-    return svd, good, gram.diagonal()
+    return SVD(basis, values, y, root.centre, xp.maximum(root.error, EPS * condition)), good
+
+
+def _eigen(gram: Array, sizes: Array, rounding: Array, precise: bool) -> tuple[Array, ...]:
+    """Singular vectors and values from a Gram matrix, its condition number, and if they will do."""
+    xp = namespace(gram)
+    powers, vectors = xp.linalg.eigh(or_zero(gram))
+    condition = abs(xp.maximum(powers[-1], sizes.max()) / powers[0])
+    good = easy(condition, precise) & (powers[0] > 100 * rounding.max() ** 2 + SMALLEST)
+    return xp.array(vectors[:, ::-1]), xp.sqrt(abs(powers[::-1, None])), condition, good
 
 
 @stage
 def carefully(root: Root) -> SVD:
     """Finds the rank, and keeps its digits, whatever the units of the columns."""
-    xp, X = namespace(root.X), or_zero(root.X)
-    lengths = xp.sqrt(squares(X))
-    sound = xp.isfinite(squares(root.X)).all() & ((lengths**2 > SMALLEST) | ~X.any(0)).all()
-    X, lengths = xp.where(sound, X, 0), xp.where(sound, lengths, 0)
+    xp, powers = namespace(root.X), squares(root.X)
+    sound = xp.isfinite(powers).all()
+    usable = sound & (powers > SMALLEST)
+    X, lengths = xp.where(usable, root.X, 0), xp.where(usable, xp.sqrt(powers), 0)
+    # Columns too faint to square are left out, which only a vanishing λ would notice.
+    least_lam = xp.where((root.X.any(0) & ~usable).any(), SMALLEST / EPS**2, 0.0)
     space, kept, condition = _row_space(X, lengths, root.centre.rounding(X.shape[1]))
     rotation, triangle, order = pivoted_qr(X @ space * kept)
     right, values, left = graded_svd(triangle.T)
     basis, y = space[:, order] @ right, left @ (rotation.T @ root.y)
     error = xp.maximum(root.error, EPS * condition)
-    return SVD(xp.where(sound, basis, xp.nan), (values * kept)[:, None], y, root.centre, error)
+    basis = xp.where(sound, basis, xp.nan)
+    return SVD(basis, (values * kept)[:, None], y, root.centre, error, least_lam)
 
 
 def _row_space(X: Array, lengths: Array, rounding: Array) -> tuple[Array, Array, Array]:

@@ -13,10 +13,19 @@ from jaxgd.linalg import ridge, ridge_cv, ridge_path
 from tests.linalg.references import flat, table
 
 
-def test_sharded_rows_give_the_same_answers_and_stay_sharded():
-    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+def test_sharded_rows_give_the_same_answers_and_stay_sharded(tmp_path):
+    settings = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "4",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # halves the time to compile
+        "JAX_ENABLE_COMPILATION_CACHE": "0",
+        "XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text",
+    }
     command = [sys.executable, "-m", "tests.linalg.sharded"]
-    subprocess.run(command, env=os.environ | devices, cwd=Path(__file__).parents[2], check=True)
+    subprocess.run(command, env=os.environ | settings, cwd=Path(__file__).parents[2], check=True)
+    programs = "".join(path.read_text() for path in tmp_path.glob("*after_optimizations.txt"))
+    assert "[1000,6]" in programs
+    assert "[4000,6]" not in programs
 
 
 @pytest.mark.gpu

@@ -65,6 +65,7 @@ def test_bad_data_are_refused_with_the_cause(fit, change, message):
         (lambda: ridge(X, y, [1, 2]), "use ridge_path"),
         (lambda: ridge(X * 1e-200, y, 0), "too large or too small"),
         (lambda: ridge(X.T * 1e-200, y[:2], 0), "too large or too small"),
+        (lambda: summarize(X * [1, 1e-200], y).ridge(0), "too large or too small"),
         (lambda: ridge_path(X, y, [1, -2]), "lams is negative at position 1"),
         (lambda: ridge_path(X, y, []), "one or more values"),
         (lambda: ridge_cv(X, y, 1.0), "one or more values"),

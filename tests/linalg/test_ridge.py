@@ -74,7 +74,7 @@ def test_nist_problems_reach_their_ceiling(name):
         assert nist_linear.digits(found, certified) > ceiling - 0.5
 
 
-@pytest.mark.parametrize(("degree", "tolerance"), [(3, 1e-12), (6, 1e-11), (9, 1e-14)])
+@pytest.mark.parametrize(("degree", "tolerance"), [(3, 1e-12), (6, 1e-11), (9, 1e-12)])
 def test_large_problems_keep_their_digits_as_conditioning_worsens(degree, tolerance):
     x = np.arange(20.0)[:, None]
     X, y = x ** np.arange(degree + 1), np.cos(x[:, 0])

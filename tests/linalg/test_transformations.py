@@ -60,13 +60,13 @@ def test_derivatives_in_every_argument_equal_the_textbook_formulas(kind):
     assert_trees_close(found, expected, 1e-9)
 
 
-def test_forward_derivatives_of_ridge(dtype):
+def test_forward_derivatives_in_float32():
     X, y, lam, weights = shaped("tall")
     found = jax.jacfwd(lambda *a: ridge(*a, intercept=True, weights=weights), (0, 1, 2))(X, y, lam)
     with jax.enable_x64(True):
         formula = jax.jacfwd(lambda *a: by_formula(*a, weights)[:2], (0, 1, 2))
         expected = jax.device_get(jax.jit(formula)(X.copy(), y.copy(), lam))
-    assert_trees_close(found, expected, 200 * np.finfo(dtype).eps)
+    assert_trees_close(found, expected, 2e-5)
 
 
 def test_numpy_data_keep_their_digits_when_only_lam_is_traced():
@@ -120,8 +120,9 @@ def test_compiled_blocks_count_every_row_once(monkeypatch):
     monkeypatch.setattr("jaxgd.linalg.rows._HOST_BLOCK", 16)
     monkeypatch.setattr("jaxgd.linalg.rows._ACCELERATOR_BLOCK", 16)
     X, y = map(np.float32, table(37, 2))
-    model = jax.jit(lambda X, y: ridge(X, y, 1, intercept=True))(X, y)
-    assert_allclose(flat(model), exact(X, y, 1, True), rtol=2e-7)
+    weights = np.arange(37) // 8
+    model = jax.jit(ridge, static_argnames="intercept")(X, y, 1, intercept=True, weights=weights)
+    assert_allclose(flat(model), exact(X, y, 1, True, weights), rtol=2e-7)
 
 
 def test_ridge_cv_says_that_it_cannot_be_traced():

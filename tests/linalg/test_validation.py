@@ -53,7 +53,7 @@ def test_leave_one_out_where_leverage_nears_one(kind, intercept):
 
 
 def test_more_rows_with_their_own_column_than_can_be_refitted(monkeypatch):
-    monkeypatch.setattr("jaxgd.linalg.validation._REFIT_BUDGET", 0)
+    monkeypatch.setattr("jaxgd.linalg.leverage._REFIT_BUDGET", 0)
     X, y = table(30, 2)
     X, lams = np.c_[X, np.eye(30, 20)], [0, 1e-12, 1]
     cv, refits = (ridge_cv(X, y, lams, folds=folds, intercept=True) for folds in (None, 30))
@@ -115,3 +115,12 @@ def test_the_default_grid_finds_the_best_lam_in_any_units(unit, d):
     y += 5 * np.cos(np.arange(30))
     best = ridge_cv(X, y, np.geomspace(1e-12, 1e12, 2000)).errors.min()
     assert ridge_cv(unit * X, y).errors.min() == pytest.approx(best, rel=2e-3)
+
+
+@pytest.mark.parametrize("folds", [None, 3])
+def test_columns_too_faint_to_square_do_no_harm(folds):
+    X, y = table(30, 6)
+    X *= [1, 1, 1, 1e-100, 1e-158, 1e-250]
+    found, expected = (ridge_cv(A, y, [0.1, 1], folds=folds) for A in (X, X[:, :3]))
+    assert_allclose(found.errors, expected.errors, rtol=1e-12)
+    assert_allclose(found.model.predict(X), expected.model.predict(X[:, :3]), rtol=1e-12)

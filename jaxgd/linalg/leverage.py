@@ -1,0 +1,103 @@
+"""Exact leave-one-out: a row's error is its residual over its margin, one minus its leverage.
+
+Both are split into their value at λ = 0 and what λ adds. For a row that the model can fit exactly
+the first parts are zero, and the ratio of the second keeps its digits however small λ is.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxgd.linalg.backend import EPS, Array, divide, namespace, squares
+from jaxgd.linalg.rows import Rows, Term, stage
+from jaxgd.linalg.svd import SVD
+from jaxgd.linalg.validation import fold_errors, fold_roots, in_pieces
+
+_REFIT_BUDGET = 2**28  # in units of m² d
+
+
+def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
+    """The weighted sums of squared errors, (λ, k), for recentred rows and their SVD.
+
+    A row whose margin is lost in rounding, such as a wild outlier, is held out like a fold.
+    """
+    # If the model can fit every row, every margin at λ = 0 is exactly zero: nothing is in doubt.
+    saturated = bool(np.count_nonzero(np.asarray(svd.values)) + rows.intercept >= rows.count)
+    doubts = []
+
+    def by_formula(rows: Rows) -> np.ndarray:
+        def errors(some: np.ndarray) -> Array:
+            sums, doubt = _by_formula(rows, svd, some, saturated=saturated)
+            doubts.append(doubt)
+            return sums
+
+        return in_pieces(errors, lams, svd)
+
+    errors = by_formula(rows)
+    if saturated or not any(doubts):
+        return errors
+    trust = np.asarray(_trust(rows, svd, lams.min(keepdims=True)))
+    # Outliers have the smallest margins. Past them come rows that alone use some column, which
+    # the formula gets right, and which can be too many to refit.
+    d, m = svd.basis.shape
+    most = max(8, _REFIT_BUDGET // (m * m * d + 2**18))
+    worst = np.argsort(trust)[: min(most, np.count_nonzero(trust < 1))]
+    others, raw = np.delete(np.arange(rows.n), worst), replace(rows, origin=None)
+    held, rest = fold_roots(raw, worst[:, None]), fold_roots(raw, [others])
+    refitted = fold_errors(held, lams, rows.intercept, True, rest) if held else 0
+    return refitted + (by_formula(rows.subset(others)) if rest else np.zeros_like(errors))
+
+
+@stage
+def _by_formula(rows: Rows, svd: SVD, lams: Array, *, saturated: bool) -> tuple[Array, Array]:
+    """The sums of squared errors, and the number of rows in doubt."""
+    formula, k = _formula(svd, lams, rows.intercept, saturated), svd.y.shape[1]
+
+    def term(X: Array, y: Array, weights: Array | None) -> Any:
+        errors, trust = formula(X, y, weights)
+        errors = errors.reshape(len(y), -1)
+        errors = errors if weights is None else errors * weights**0.5
+        return squares(errors), (trust < 1).sum(dtype=np.float64)
+
+    sums, doubt = rows.sum(term, width=len(lams) * k, sparse=True)
+    return sums.reshape(-1, k), doubt
+
+
+@stage
+def _trust(rows: Rows, svd: SVD, lams: Array) -> Array:
+    formula = _formula(svd, lams, rows.intercept, False)
+    return rows.each(lambda *block: formula(*block)[1])
+
+
+def _formula(svd: SVD, lams: Array, intercept: bool, saturated: bool) -> Term:
+    """From a block, to its errors (rows, λ, k) and each row's least margin over the least safe."""
+    xp, powers, (d, m), k = namespace(svd.y), svd.values**2, svd.basis.shape, svd.y.shape[1]
+    to_unit, offset = divide(svd.basis, svd.values.T), svd.centre.offset
+    # At λ = 0, a row that is fitted exactly gives 0/0, and the limit is wanted.
+    lams = xp.maximum(lams, 1e-30 * xp.where(powers > 0, powers, 1).min(initial=1.0))
+    # The share of each direction that each λ gives up, after a first column for all of it.
+    given_up = xp.concatenate([xp.ones((m, 1)), lams / (powers + lams)], axis=1)
+    unexplained = (given_up[:, :, None] * svd.y[:, None]).reshape(m, (len(lams) + 1) * k)
+    noise = 4 * (svd.error + EPS * m**0.5)
+
+    def formula(X: Array, y: Array, weights: Array | None) -> tuple[Array, Array]:
+        U, weight = X @ to_unit, 1.0 if weights is None else weights
+        if intercept:
+            U -= offset[:d] @ to_unit
+        added = (U @ unexplained).reshape(len(y), -1, k)
+        U *= U
+        margins = U @ given_up
+        margins *= weight
+        residual = y - offset[d:] - added[:, 0]
+        margin = 1 - margins[:, :1] - weight * intercept / svd.centre.weight
+        fitted = ((margin <= noise) | saturated) & (weight > 0)
+        quiet = (weight * residual**2 <= noise**2 * squares(svd.y)) | saturated
+        errors, margins = added[:, 1:], margins[:, 1:]
+        errors += xp.where(fitted & quiet, 0, residual)[:, None]
+        margins += xp.where(fitted, 0, margin)
+        return errors / margins[:, :, None], margins[:, lams.argmin()] / xp.minimum(
+            1e8 * noise, 1e-3
+        )
+
+    return formula
