@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxgd import analytic, costs, linalg, plot
+    from jaxgd.compare import Comparison, compare
     from jaxgd.core.linear import Linear
     from jaxgd.descent.checkpoints.folder import CheckpointWarning
     from jaxgd.descent.minimize import minimize
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _MODULES = ("analytic", "costs", "linalg", "plot", "sklearn")
 _HOMES = {
     "CheckpointWarning": "descent.checkpoints.folder",
+    "Comparison": "compare",
     "ConvergenceError": "descent.results",
     "Fit": "descent.results",
     "History": "descent.results",
@@ -28,6 +30,7 @@ _HOMES = {
     "Linear": "core.linear",
     "Status": "descent.status",
     "Sweep": "sweeps.results",
+    "compare": "compare",
     "load": "sweeps.stored",
     "minimize": "descent.minimize",
     "sweep": "sweeps.sweep",
@@ -35,6 +38,7 @@ _HOMES = {
 
 __all__ = [
     "CheckpointWarning",
+    "Comparison",
     "ConvergenceError",
     "Fit",
     "History",
@@ -43,6 +47,7 @@ __all__ = [
     "Status",
     "Sweep",
     "analytic",
+    "compare",
     "costs",
     "linalg",
     "load",

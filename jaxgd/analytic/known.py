@@ -15,7 +15,7 @@ from jaxgd.analytic.theory import Quadratic
 from jaxgd.core.inputs import as_data, as_params, stage_cost, with_checked_keywords
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.staging import Staged
-from jaxgd.core.vectors import coarsest_eps, flatten, norm, shapes, size, unflatten
+from jaxgd.core.vectors import coarsest_eps, flatten, norm, size, unflatten
 from jaxgd.linalg.spectrum import decompose
 
 _DENSE_UP_TO = 2048
@@ -115,8 +115,8 @@ def _staged(cost: Callable[..., Any], start: Any, data: tuple[Any, ...]) -> Stag
 
 
 def _check_shapes(what: str, params: Any, start: Any) -> None:
-    given, wanted = (jax.tree.map(jnp.shape, shapes(tree)) for tree in (params, start))
-    if given != wanted:
+    given, wanted = (jax.tree.map(jnp.shape, tree) for tree in (params, start))
+    if jax.tree.flatten(given) != jax.tree.flatten(wanted):
         raise ValueError(f"{what} must be shaped like the start, {wanted}, not {given}.")
 
 

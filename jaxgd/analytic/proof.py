@@ -4,9 +4,9 @@ import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jaxgd.core.jaxprs import PLAIN_CALLS, propagate
+from jaxgd.core.jaxprs import PLAIN_CALLS, propagate, shape
 from jaxgd.core.staging import Program
 
 _SUMS = frozenset({"reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "copy", "real"})
@@ -14,9 +14,10 @@ _LINEAR = _SUMS | {
     *("add", "add_any", "sub", "neg", "cumsum", "reduce_window_sum", "select_n", "pad", "rev"),
     *("transpose", "concatenate", "stack", "unstack", "split", "tile", "slice", "gather"),
     *("dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add", "sharding_constraint"),
-    "reshard",
+    *("reshard", "fft", "imag", "conj"),
 }
 _PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
+_DIVISOR = {"div": 1, "triangular_solve": 0}  # linear, if this operand is constant
 
 
 class _Bound(NamedTuple):
@@ -30,9 +31,13 @@ class _Bound(NamedTuple):
 def obstacle(program: Program, parameters: range) -> str | None:
     """The operation that keeps the first output from being proven quadratic, or None."""
     inputs = [_Bound(int(i in parameters)) for i in range(len(program.jaxpr.invars))]
-    # Custom derivative rules are not followed: with one, the gradient is not the cost's own.
-    cost = propagate(program.jaxpr, inputs, _bound, _Bound(), PLAIN_CALLS)[0]
+    cost = _outputs(program.jaxpr, inputs)[0]
     return cost.broken or cost.root or ("a side effect" if program.jaxpr.effects else None)
+
+
+def _outputs(jaxpr: Jaxpr, inputs: list[_Bound]) -> list[_Bound]:
+    # Custom derivative rules are not followed: with one, the gradient is not the cost's own.
+    return propagate(jaxpr, inputs, _bound, _Bound(), PLAIN_CALLS)
 
 
 def _bound(eqn: JaxprEqn, operands: list[_Bound]) -> _Bound:
@@ -49,15 +54,52 @@ def _bound(eqn: JaxprEqn, operands: list[_Bound]) -> _Bound:
         return _Bound(broken=root)
     if (name == "sqrt" and first.squares) or (name == "abs" and first.degree == 1):
         return _Bound(2, root=name)
+    if name in ("scan", "cond", "custom_linear_solve"):
+        return _nested(eqn, operands)
     if power is not None:
         bound = _Bound(first.degree * power, squares=power == 2)
     elif name in _PRODUCTS:
         bound = _Bound(sum(degrees))
-    elif name in _LINEAR or (name == "div" and not degrees[1]) or _widens(eqn):
+    elif name in _LINEAR or (name in _DIVISOR and not degrees[_DIVISOR[name]]) or _widens(eqn):
         bound = _Bound(max(degrees), squares=first.squares and name in _SUMS)
     else:
         return _Bound(broken=name)
     return bound if bound.degree <= 2 else _Bound(broken=f"{name}, of degree {bound.degree}")
+
+
+def _nested(eqn: JaxprEqn, operands: list[_Bound]) -> _Bound:
+    """One bound for all the results of an operation that has jaxprs of its own."""
+    name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+    if name == "scan":
+        return _looped(eqn, bodies[0], operands)
+    if name == "cond":
+        return _loosest(*(bound for body in bodies for bound in _outputs(body, operands[1:])))
+    if len(eqn.outvars) > 1 or any(operand.degree for operand in operands[:-1]):
+        return _Bound(broken=name)
+    inputs = ([_Bound()] * (len(body.invars) - 1) + operands[-1:] for body in bodies)
+    return _loosest(*(bound for results in map(_outputs, bodies, inputs) for bound in results))
+
+
+def _looped(eqn: JaxprEqn, body: Jaxpr, inputs: list[_Bound]) -> _Bound:
+    """Goes round a scan until the bounds on what it carries stop rising."""
+
+    def whole(outside: Any, inside: Any) -> int:  # those that are not sliced or stacked
+        return sum(shape(a) == shape(b) for a, b in zip(outside, inside, strict=True))
+
+    end, count = whole(eqn.invars, body.invars), whole(eqn.outvars, body.outvars)
+    inputs = [_loosest(bound) for bound in inputs]
+    while True:
+        before, results = inputs[end - count : end], _outputs(body, inputs)
+        carried = list(map(_loosest, before, results))
+        overall = _loosest(*carried, *results)
+        if overall.broken or carried == before:
+            return overall
+        inputs[end - count : end] = carried
+
+
+def _loosest(*bounds: _Bound) -> _Bound:
+    broken = next(filter(None, (bound.broken or bound.root for bound in bounds)), None)
+    return _Bound(max((bound.degree for bound in bounds), default=0), broken=broken)
 
 
 def _power(eqn: JaxprEqn) -> int | None:
@@ -75,4 +117,6 @@ def _widens(eqn: JaxprEqn) -> bool:
         return False
     source: Any = eqn.invars[0].aval
     target = eqn.params["new_dtype"]
-    return jnp.issubdtype(target, jnp.floating) and target.itemsize >= source.dtype.itemsize
+    return (
+        jnp.issubdtype(target, jnp.inexact) and jnp.finfo(target).eps <= jnp.finfo(source.dtype).eps
+    )

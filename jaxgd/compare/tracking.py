@@ -1,0 +1,77 @@
+"""Finds the very step at which each lane reaches a target, which a thinned history cannot.
+
+An optimizer sees the parameters at every step, so the count rides along in its state.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxgd.core.vectors import real_dtype, select
+from jaxgd.descent.optimizers import is_ready
+
+
+def hold(steps: Any, xp: Any = np) -> Any:
+    """How long a run that took `steps` must then stay within the target.
+
+    Without this, tuning finds settings that swing through the target and out again.
+    """
+    return xp.maximum(10, steps // 4)
+
+
+class Count(NamedTuple):
+    steps: Any
+    gradients: Any
+
+
+class Tally(NamedTuple):
+    """It stops changing once the target has been held."""
+
+    spent: Count
+    needed: Count  # before the current stay within the target
+    error: Any
+
+    def reached(self, xp: Any = np) -> Any:
+        return self.spent.steps - self.needed.steps >= hold(self.needed.steps, xp)
+
+
+def tracked(optimizer: Any, error: Callable[[Any], Any], target: float) -> Any:
+    """The same optimizer, or function that makes one, with `(state, Tally)` as its state."""
+    if not is_ready(optimizer):
+
+        @functools.wraps(optimizer)  # a sweep reads the signature
+        def make(**settings: Any) -> Any:
+            made = optimizer(**settings)
+            return tracked(made, error, target) if is_ready(made) else made
+
+        return make
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: Any) -> Any:
+        none = Count(jnp.int32(0), jnp.int32(0))
+        return inner.init(params), Tally(none, none, jnp.ones((), real_dtype(params)))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        own, tally = state
+        updates, own = inner.update(updates, own, params, **extra)
+        spent = Count(tally.spent.steps + 1, tally.spent.gradients + 1 + _searched(own))
+        now = error(params).astype(tally.error.dtype)
+        later = Tally(spent, select(now <= target, tally.needed, spent), now)
+        return updates, (own, select(tally.reached(jnp), tally, later))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _searched(state: Any) -> Any:
+    """The gradients that line searches took in this step. Backtracking takes only values."""
+
+    def is_search(node: Any) -> bool:
+        return isinstance(node, optax.ZoomLinesearchInfo)
+
+    searches = filter(is_search, jax.tree.leaves(state, is_leaf=is_search))
+    return sum(search.num_linesearch_steps.astype(jnp.int32) for search in searches)

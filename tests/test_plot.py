@@ -1,0 +1,175 @@
+"""What each plot draws is read back from its axes, and held against the numbers."""
+
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+
+import jaxgd
+from jaxgd import Status, plot
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
+DATA, START = ([1.0, 2, 3], [1.0, 2, 2]), np.zeros(2)
+RATES = np.geomspace(1e-2, 10, 1000)
+AWKWARD = "_US$ per ^{ or $<i>"
+
+
+def line(theta, x, y):
+    return jnp.mean((theta[0] + theta[1] * x - y) ** 2) / 2
+
+
+def swept(rates, **options):
+    record = {"params": lambda params: params, AWKWARD: jnp.sum}
+    return jaxgd.sweep(line, START, *DATA, learning_rate=rates, steps=60, record=record, **options)
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return jaxgd.analytic.quadratic(line, START, *DATA)
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return swept(RATES)
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+def legend(ax):
+    """Renders the plot, which raises if a label is taken for mathematics."""
+    ax.figure.canvas.draw()
+    texts = ax.get_legend().get_texts() if ax.get_legend() else []
+    return [text.get_text().replace(r"\$", "$").strip() for text in texts]
+
+
+def test_matplotlib_is_imported_only_to_draw():
+    code = "import sys, jaxgd; jaxgd.plot.cost; sys.exit('matplotlib' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_cost_draws_the_gap_on_the_exact_curve(runs, exact):
+    _, given = pyplot.subplots()
+    ax = plot.cost({AWKWARD: runs[300], "fast": runs[-1]}, exact, ax=given)
+    assert ax is given
+    assert legend(ax) == [AWKWARD, "fast (diverged)", "exact"]
+    run, _, theory, _ = ax.lines
+    np.testing.assert_allclose(run.get_ydata(), runs[300].history.cost - 1 / 36, rtol=1e-4)
+    np.testing.assert_allclose(theory.get_xydata(), run.get_xydata(), rtol=1e-3)
+
+
+def test_cost_stays_readable_with_a_thousand_lanes(runs, exact):
+    ax, diverged = plot.cost(runs, exact), (runs.status == Status.DIVERGED).sum()
+    assert legend(ax) == [f"{diverged} diverged or non-finite", "exact"]
+    assert [len(c.get_paths()) for c in ax.collections] == [diverged, 1000 - diverged]
+    assert 1.5 < ax.get_ylim()[1] < 1e4
+
+
+def test_a_metric_is_drawn_under_its_own_name(runs):
+    ax = plot.cost(runs[0], metric=AWKWARD)
+    assert legend(ax) == []
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), runs[0].history[AWKWARD])
+
+
+def test_rates_marks_verdicts_and_the_predicted_rates(runs, exact):
+    ax, healthy = plot.rates(runs, exact), runs.healthy
+    counts = [f"completed ({healthy.sum()})", f"diverged ({(~healthy).sum()})"]
+    assert legend(ax) == [*counts, "predicted limit, 0.36059", "predicted best, 0.35294"]
+    completed, _, _, strip = (points.get_offsets() for points in ax.collections)
+    np.testing.assert_array_equal(completed, np.c_[RATES, runs.cost][healthy])
+    np.testing.assert_array_equal(strip[:, 0], RATES[~healthy])
+    assert ax.get_xlim()[1] > 10
+    with_momentum = plot.rates(runs, exact, momentum=0.5)
+    assert with_momentum.lines[0].get_xdata()[0] == pytest.approx(1.5 * 0.36059, rel=1e-4)
+
+
+def test_plots_survive_when_every_lane_diverges(exact):
+    lost = swept(RATES * 1e30)
+    assert not lost.healthy.any()
+    assert legend(plot.rates(lost, exact))[0] == "diverged (1,000)"
+    assert legend(plot.cost(lost, exact)) == ["1,000 diverged or non-finite"]
+    assert legend(plot.paths(line, lost[0], *DATA)) == ["diverged", "start"]
+
+
+def test_grid_shows_the_mean_over_seeds_and_hatches_failures():
+    rates, momenta = np.geomspace(0.01, 1, 10), [0.0, 0.9]
+    runs = jaxgd.sweep(
+        line,
+        START,
+        *DATA,
+        learning_rate=rates,
+        over={"seed": [0, 1], "momentum": momenta},
+        steps=60,
+    )
+    outcome = runs.cost + runs.settings["seed"]
+    ax = plot.grid(runs, outcome=outcome, label=AWKWARD)
+    assert legend(ax) == ["diverged", "lowest"]
+    assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_xscale()) == (
+        "learning rate",
+        "momentum",
+        "log",
+    )
+    expected = runs.to_grid(np.where(runs.healthy, outcome, np.nan)).mean(1).T
+    np.testing.assert_allclose(ax.collections[0].get_array().filled(np.nan), expected)
+
+
+def test_paths_follow_the_parameters_and_frame_the_healthy_ones(runs):
+    ax = plot.paths(line, {"slow": runs[100], "fast": runs[-1]}, *DATA)
+    assert legend(ax) == ["slow", "fast (diverged)", "start"]
+    np.testing.assert_array_equal(ax.lines[0].get_xydata(), runs[100].history["params"])
+    assert -1 < ax.get_xlim()[0] < 0 < ax.get_xlim()[1] < 1
+    contour = ax.collections[0]
+    on_it = contour.get_paths()[5].vertices[0]
+    assert line(on_it, *map(np.array, DATA)) == pytest.approx(contour.levels[5], rel=1e-2)
+    assert plot.paths(line, runs, *DATA).get_legend().get_title().get_text() == "24 of 1,000 lanes"
+
+
+def test_ridge_plots_name_the_columns_and_the_best_lam():
+    X = pd.DataFrame({AWKWARD: [1.0, 2, 3, 4], "b": [0.1, 0, 0.1, 0.3]})
+    y, lams = [1.0, 2, 2, 5], [10, 0, 0.1]
+    path, cv = jaxgd.linalg.ridge_path(X, y, lams), jaxgd.linalg.ridge_cv(X, y, lams)
+    ax = plot.ridge_path(path)
+    curves = dict(zip(legend(ax), ax.lines, strict=True))
+    np.testing.assert_array_equal(
+        curves[AWKWARD].get_xydata(), np.c_[lams, path.coef[:, 0]][[1, 2, 0]]
+    )
+    ax = plot.ridge_cv(cv)
+    assert legend(ax) == [f"best λ = {cv.lam:g}"]
+    np.testing.assert_array_equal(ax.lines[1].get_xydata(), [[cv.lam, cv.errors.min()]])
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda runs: plot.cost(runs.cost), "Pass a Fit, a Sweep"),
+        (lambda runs: plot.cost(runs[0], metric="params"), "no scalar 'params'"),
+        (
+            lambda runs: plot.cost(runs[0], jaxgd.analytic.quadratic(line, START + 5, *DATA)),
+            "own cost",
+        ),
+        (lambda runs: plot.rates(runs[0]), "result of jaxgd.sweep"),
+        (lambda runs: plot.rates(runs, outcome="score"), "outcome is one of"),
+        (lambda runs: plot.grid(runs), "needs two axes"),
+        (lambda runs: plot.grid(runs, "learning_rate", "decay"), "no axis 'decay'"),
+    ],
+)
+def test_bad_input_is_named(runs, draw, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        draw(runs)
+
+
+def test_results_show_as_short_tables_with_names_as_text(runs):
+    table = runs._repr_html_()
+    assert table.count("<tr>") == 22
+    assert "<td>999</td><td>10</td><td>DIVERGED</td>" in table
+    assert "Fit: COMPLETED" in runs[0]._repr_html_()
+    history = runs[0].history._repr_html_()
+    assert "<th>_US$ per ^{ or $&lt;i&gt;</th>" in history
+    assert "<i>" not in history
