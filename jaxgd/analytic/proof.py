@@ -17,7 +17,7 @@ _LINEAR = _SUMS | {
     *("reshard", "fft", "imag", "conj"),
 }
 _PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
-_DIVISOR = {"div": 1, "triangular_solve": 0}  # linear, if this operand is constant
+_LINEAR_IF = {"div": 1, "triangular_solve": 0, "polynomial": 0}  # if this operand is constant
 
 
 class _Bound(NamedTuple):
@@ -60,7 +60,7 @@ def _bound(eqn: JaxprEqn, operands: list[_Bound]) -> _Bound:
         bound = _Bound(first.degree * power, squares=power == 2)
     elif name in _PRODUCTS:
         bound = _Bound(sum(degrees))
-    elif name in _LINEAR or (name in _DIVISOR and not degrees[_DIVISOR[name]]) or _widens(eqn):
+    elif name in _LINEAR or (name in _LINEAR_IF and not degrees[_LINEAR_IF[name]]) or _widens(eqn):
         bound = _Bound(max(degrees), squares=first.squares and name in _SUMS)
     else:
         return _Bound(broken=name)

@@ -49,7 +49,8 @@ def reduce(cost: Staged, start: Any, *rest: Any) -> Reduction:
 
     w = flatten(start, np).astype(float)
     # An eigenvalue between the two cuts is real if refinement against the cost can use it.
-    for cut in (10 * eps**1.5, 10 * eps):
+    # Below float64's own rounding, a flat direction would pass for a curved one.
+    for cut in sorted({10 * max(eps**1.5, np.finfo(float).eps), 10 * eps}):
         spectrum = decompose(hessian, cut)
         if spectrum.lowest < -100 * eps * spectrum.highest:
             raise NoMinimumError(
@@ -108,7 +109,8 @@ def _refine(
     slope = gradient / spectrum.scale
     noise = 10 * eps * (np.sqrt(abs(value) * spectrum.highest) + np.linalg.norm(slope))
     settled = error <= np.sqrt(eps) * max(length(w), travel) or np.linalg.norm(slope) <= noise
-    if not (settled and np.isfinite(value) and spectrum.flat_part(gradient) <= noise):
+    leak = 10 * eps * spectrum.highest * length(step)  # of curved slope, into rounded flat vectors
+    if not (settled and np.isfinite(value) and spectrum.flat_part(gradient) <= noise + leak):
         return None
     minimum = value - gradient @ step / 2
     return w - step, max(minimum, 0.0) if value >= 0 else minimum

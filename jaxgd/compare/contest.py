@@ -69,7 +69,7 @@ def _standing(problem: Problem, entry: Entry, trial: Trial, target: float) -> St
         float(trial.steps),
         float(trial.gradients),
         _seconds(problem, entry, trial) if trial.steps < np.inf else np.nan,
-        _measured_contraction(trial),
+        _measured_contraction(trial, target),
         *_theory(problem, entry, trial, target),
         float(trial.error),
         trial.history,
@@ -94,13 +94,16 @@ def _seconds(problem: Problem, entry: Entry, trial: Trial) -> float:
     return min(once() for _ in range(3))  # the first compiles
 
 
-def _measured_contraction(trial: Trial) -> float:
+def _measured_contraction(trial: Trial, target: float) -> float:
+    """Fitted to the error's upper envelope, since an error that rings has deep dips."""
     step, error = trial.history.step, np.asarray(trial.history["error"], float)
-    end = min(trial.steps, step.max())
-    late = (end / 2 <= step) & (step <= end) & (error > 0) & (error < np.inf)
-    if late.sum() < 2:
+    end = trial.steps + hold(trial.steps) if trial.steps < np.inf else step.max()
+    late = (min(end, trial.steps) / 4 <= step) & (step <= end) & np.isfinite(error)
+    step, envelope = step[late], np.maximum.accumulate(error[late][::-1])[::-1]
+    above = envelope > target / 100  # further down, it may be rounding
+    if above.sum() < 2:
         return np.nan
-    return float(np.exp(np.polyfit(step[late], np.log(error[late]), 1)[0]))
+    return float(np.exp(np.polyfit(step[above], np.log(envelope[above]), 1)[0]))
 
 
 def _theory(

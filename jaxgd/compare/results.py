@@ -27,7 +27,7 @@ class Standing:
         steps: The steps to the target error, or infinity if it did not get there.
         gradients: The gradients that those steps took, line searches included.
         seconds: The time of a compiled `minimize` of those steps, with no fast path.
-        contraction: The factor by which a step shrank the error, fitted to the run's second half.
+        contraction: The factor by which a step shrank the error, once the run was under way.
         predicted_steps: For `optax.sgd` on a quadratic: the exact steps at these settings.
         predicted_contraction: For `optax.sgd`: the factor in the long run, at these settings.
         best_contraction: And the smallest that any settings give its method.

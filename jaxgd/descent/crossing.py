@@ -17,6 +17,6 @@ def first_below(step: np.ndarray, values: np.ndarray, target: float) -> Any:
     high, low = (np.take_along_axis(values, i[..., None], -1)[..., 0] for i in (before, after))
     with np.errstate(all="ignore"):
         share = np.log(high / target) / np.log(high / low)
-    share = np.where((low > 0) & (share > 0), share, 1)
+    share = np.where((low > 0) & (share > 0) & (share < 1), share, 1)
     crossing = step[before] + np.ceil(share * (step[after] - step[before]))
     return np.where(below.any(-1), crossing, np.inf)[()]

@@ -87,6 +87,8 @@ def _contours(ax: Any, cost: Any, like: Any, data: Any, low: Any, high: Any) -> 
 
     with accurate_products():
         z = np.asarray(heights(points, data), float).reshape(_POINTS, _POINTS)
+    if not np.isfinite(z).any():
+        return
     # Quantiles spread the lines over the frame, however steep the cost is.
     levels = np.unique(np.quantile(z[np.isfinite(z)], np.linspace(0.06, 0.98, _LEVELS) ** 2))
     ax.contour(xs, ys, z, levels, colors=style.GREY, linewidths=0.5, linestyles="solid", zorder=0)

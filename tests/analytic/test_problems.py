@@ -40,6 +40,7 @@ def test_ridge_matches_scikit_learn():
     np.testing.assert_allclose([*found.coef, found.intercept], [*peer.coef_, peer.intercept_], 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.C. was deprecated")
 @pytest.mark.parametrize("lam", [0, 2])
 def test_logistic_matches_scikit_learn(lam, dtype):
     found = problems.logistic(X, y > -1, lam, intercept=True).minimizer

@@ -30,7 +30,7 @@ def test_the_line(dtype):
     assert jax.jit(exact.gap)(jnp.zeros(2)) == pytest.approx(3 / 2 - 1 / 36, rel=1e-5)
     one_step = exact.descent(np.zeros(2), learning_rate=0.1, steps=1)
     np.testing.assert_allclose(one_step, [1 / 6, 11 / 30], rtol=1e-5)
-    assert "<td>0.360589</td>" in exact._repr_html_()
+    assert "<td>0.36059</td>" in exact._repr_html_()
 
 
 def test_a_flat_valley_has_the_minimizer_nearest_the_start(dtype):
@@ -40,6 +40,25 @@ def test_a_flat_valley_has_the_minimizer_nearest_the_start(dtype):
     assert exact.condition_number == np.inf
     assert exact.optimal_rate == pytest.approx(0.5)
     np.testing.assert_allclose(exact.distance(np.array([[0, 1], [1, 1]])), [0, 0.5**0.5], atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_singular_hessian_keeps_its_rank(seed, dtype):
+    random, rank = np.random.default_rng(seed), 1 + seed % 3
+    X = random.normal(size=(9, rank)) @ random.normal(size=(rank, 4))
+    start, y = random.normal(size=4), random.normal(size=9)
+    exact = quadratic(squares, start, X, y)
+    assert np.count_nonzero(exact.eigenvalues) == rank
+    nearest = start + np.linalg.lstsq(X, y - X @ start, rcond=1e-10)[0]
+    np.testing.assert_allclose(exact.minimizer, nearest, atol=1e3 * np.finfo(dtype).eps)
+
+
+def test_an_exact_fit_with_fewer_rows_than_columns_is_found(float64):
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        X = random.normal(size=(3, 4)) * [[1], [1e-2], [1e-3]]
+        exact = quadratic(squares, np.zeros(4), X, LINE[1])
+        np.testing.assert_allclose(exact.minimizer, np.linalg.lstsq(X, LINE[1])[0], atol=1e-3)
 
 
 def test_columns_in_very_different_units_keep_the_small_eigenvalue(float64):
