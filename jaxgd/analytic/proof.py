@@ -117,6 +117,5 @@ def _widens(eqn: JaxprEqn) -> bool:
         return False
     source: Any = eqn.invars[0].aval
     target = eqn.params["new_dtype"]
-    return (
-        jnp.issubdtype(target, jnp.inexact) and jnp.finfo(target).eps <= jnp.finfo(source.dtype).eps
-    )
+    inexact = jnp.issubdtype(target, jnp.inexact)
+    return inexact and jnp.finfo(target).nmant >= jnp.finfo(source.dtype).nmant
