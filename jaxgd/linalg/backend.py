@@ -31,8 +31,10 @@ def divide(a: Array, b: Array) -> Array:
 
 
 def argmax(vector: Array) -> Array:
-    """JAX's own gives a 64-bit index, which fails to compile once the float64 scope is left."""
-    return jax.lax.argmax(vector, 0, np.int32) if isinstance(vector, jax.Array) else vector.argmax()
+    if not isinstance(vector, jax.Array):
+        return vector.argmax()
+    # JAX's own is traced again when it compiles, by which time the float64 scope has been left.
+    return jnp.where(vector == vector.max(), jnp.arange(len(vector)), len(vector) - 1).min()
 
 
 def squares(matrix: Array) -> Array:

@@ -96,12 +96,15 @@ def _normal_equations(rows: Rows, frame: Frame, lam: Array) -> tuple[Array, Arra
         Z = without_noise(X @ basis)
         gram, right = jax.lax.psum(((weights * Z).T @ Z, (weights * Z).T @ y), rows.axes)
     diagonal = jax.lax.stop_gradient(values**2 + lam)
-    coef = basis @ jax.lax.custom_linear_solve(
+    # At λ = 0 the solution avoids the null space, which turns as X moves. `turn` has value zero.
+    turn = divide(gram, values.T**2) * (values == 0)
+    solution = jax.lax.custom_linear_solve(
         lambda u: gram @ u + lam * u,
-        jnp.broadcast_to(right, (len(lam), *right.shape)),
+        right + (lam == 0) * (turn.T @ right),
         lambda _, r: divide(r, diagonal),
         symmetric=True,
     )
+    coef = basis @ (solution + (lam == 0) * (turn @ solution))
     return coef, mean[d:] - mean[:d] @ coef, _degrees_of_freedom(gram, lam[:, :, 0])
 
 

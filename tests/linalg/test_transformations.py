@@ -103,10 +103,13 @@ def test_grad_of_jit_keeps_its_digits_and_bad_values_give_nan():
         assert np.isnan(bad[0])
 
 
-def test_gradients_are_finite_at_zero_lam_on_dependent_columns():
-    X, y = np.array([[1.0, 1], [2, 2], [3, 3]]), jnp.array([2.0, 4, 6])
-    slopes = jax.grad(lambda y, lam: ridge(X, y, lam).coef[0], (0, 1))(y, 0.0)
-    assert_trees_close(slopes, (X[:, 0] / 28, -1 / 28), 1e-6)
+@pytest.mark.parametrize("d", [2, 4])
+def test_derivatives_of_the_shortest_solution_along_a_change_that_keeps_the_rank(d):
+    def coef(t):
+        X = (np.array([1, 2, 3]) + t)[:, None] * (1 + t * np.arange(d))
+        return ridge(X, np.array([2, 4, 5]) - t, 0).coef
+
+    assert_allclose(jax.jvp(coef, (0.0,), (1.0,))[1], (coef(1e-6) - coef(-1e-6)) / 2e-6, atol=1e-5)
 
 
 @pytest.mark.usefixtures("float64", "data")
