@@ -34,7 +34,9 @@ def network_start(key, width=8, gain=1.0):
 
 
 def network_cost(params, X, y):
-    return 0.5 * jnp.mean((jnp.tanh(X @ params["hidden"] + params["bias"]) @ params["out"] - y) ** 2)
+    return 0.5 * jnp.mean(
+        (jnp.tanh(X @ params["hidden"] + params["bias"]) @ params["out"] - y) ** 2
+    )
 
 
 def assert_close(actual, expected, tolerance):

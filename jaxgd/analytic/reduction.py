@@ -57,7 +57,9 @@ def reduce(cost: Staged, start: Any, *rest: Any) -> Reduction:
                 "The cost is quadratic, but has no minimum: it curves downward in some direction, "
                 "and falls without bound there. Check the signs of its terms."
             )
-        if found := _refine(probe, spectrum, w, gradient, start, eps):
+        # A parameter with no curvature has no scale, so no slope along it is small.
+        level = not gradient[hessian.diagonal() == 0].any()
+        if level and (found := _refine(probe, spectrum, w, gradient, start, eps)):
             return Reduction(hessian, *found, spectrum.rank)
     raise NoMinimumError(
         "The cost is quadratic, but has no minimum that its precision can find: it slopes along a "

@@ -39,7 +39,7 @@ def _origin(eqn: JaxprEqn, operands: list[_Origin]) -> _Origin:
             raise ValueError(
                 f"The cost combines shapes ({n},) and ({n}, 1), which broadcast to ({n}, {n}). "
                 "Give both the same shape, with .ravel() for example. If you do mean every pair, "
-                "make the column inside the cost, from a vector: v[:, None]."
+                "make the column inside the cost, from a JAX vector: jnp.asarray(v)[:, None]."
             )
     same = [operand for operand, size in zip(operands, shapes, strict=True) if size == result]
     return _Origin(varies, expanded=any(operand.expanded for operand in same))

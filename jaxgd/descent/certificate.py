@@ -62,13 +62,14 @@ def certify(
 
     # Or as near as the dtype can tell: the gradient is faint, and Newton's step does not cure it.
     bottom = allowed(w - step / scale)
-    beyond = allowed(bottom + 4 * radius(w, origin, tol) * _ratio(travel, norm(travel)))
+    way = jnp.where(travel.any(), travel, -step / scale)
+    beyond = allowed(bottom + 4 * radius(w, origin, tol) * _ratio(way, norm(way)))
     left, ahead = jax.lax.map(lambda v: pull(v)[0], jnp.stack([bottom, beyond]))
     again, _ = model.solve(jnp.where(faint & (distance > 1), left / scale, 0), noise, reach, faint)
     near = (distance <= 1) | (faint & ~sloped & (norm(again) >= norm(step) / 2))
 
     # No minimum lies on a slope that goes on, or on a shelf that the cost only flattened out onto.
-    goes_on = ahead @ travel < -noise * norm(travel * scale)
+    goes_on = ahead @ way < -noise * norm(way * scale)
     drop = back - cost
     shelf = (drop > tol * abs(first - cost) + 10 * eps * abs(cost)) & (onward - cost < drop / 1e3)
     settled = near & ~goes_on & ~shelf

@@ -79,7 +79,7 @@ def l1_weights(call: Call, like: Any) -> Any:
     if l1 is None:
         return None
     if isinstance(like, Linear) and not isinstance(l1, Linear):
-        l1 = dataclasses.replace(like, coef=l1, intercept=like.intercept and 0.0)
+        l1 = dataclasses.replace(like, coef=l1, intercept=None if like.intercept is None else 0.0)
     for weight in jax.tree.leaves(l1):
         check_numbers("l1", weight, zero=True)
     return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), jax.tree.broadcast(l1, like))

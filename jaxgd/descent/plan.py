@@ -105,6 +105,8 @@ def plan(call: Call) -> Plan:
         tol and np.asarray(tol, real_dtype(like)),
         noisy=noisy,
         every_step=every_step,
+        # Near the dtype's own precision, small updates would round to nothing short of `tol`.
+        compensated=tol is not None and tol < 1e6 * problem.eps(like),
         adaptive=isinstance(rate, str),
     )
     return Plan(task, start, settings, first, last, marks, path, traced or _traced(staged))

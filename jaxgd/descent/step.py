@@ -25,10 +25,8 @@ def first_point(task: Task, params: Any, state: Any, settings: Settings) -> Poin
         params = task.problem.project(params)
     if state is None:
         state = task.optimizer.init(params, settings)
-    # At a small rate, float32 updates round to nothing before the run is within `tol`.
-    compensated = task.converges and task.problem.eps(params) > 1e-10
     residue = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.promote_types(w.dtype, "f")), params)
-    return Point(params, state, residue if compensated else None)
+    return Point(params, state, residue if task.compensated else None)
 
 
 def descend(

@@ -30,6 +30,7 @@ class Task:
     tol: Any  # None for a run of fixed length
     noisy: bool = field(metadata={"static": True})  # the cost differs from step to step
     every_step: bool = field(metadata={"static": True})  # early steps write the history as they go
+    compensated: bool = field(metadata={"static": True})  # updates carry their rounding onward
     adaptive: bool = field(metadata={"static": True})  # an unstable learning rate is halved
 
     @property

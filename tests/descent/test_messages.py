@@ -136,7 +136,12 @@ def test_batches_need_arrays_of_one_length():
         (costs.least_squares, Linear.zeros(2), Y, "one column for each coefficient"),
         (costs.least_squares, Linear.zeros(1), Y[:, None], r"\(3,\) and y has shape \(3, 1\)"),
         (costs.logistic, Linear.zeros(1), [-1, 1, 1], "labels must be 0 or 1"),
-        (costs.linear_model(lambda p, y: jnp.mean(p - y)), Linear.zeros(1), Y, "each of the 3 rows"),
+        (
+            costs.linear_model(lambda p, y: jnp.mean(p - y)),
+            Linear.zeros(1),
+            Y,
+            "each of the 3 rows",
+        ),
     ],
 )
 def test_bad_input_to_the_linear_costs(cost, start, y, words):

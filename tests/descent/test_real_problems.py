@@ -82,7 +82,9 @@ def test_a_cost_with_no_second_derivative_gets_an_honest_verdict():
 
     fit = jaxgd.minimize(cost, np.zeros(2), [1, 0.5], learning_rate=0.5)
     assert_close(fit.params, (1, 1), 1.1e-4)
-    slow = jaxgd.minimize(cost, np.zeros(2), [1, 1e-6], learning_rate=0.5, max_steps=99, check=False)
+    slow = jaxgd.minimize(
+        cost, np.zeros(2), [1, 1e-6], learning_rate=0.5, max_steps=99, check=False
+    )
     assert slow.status is Status.MAX_STEPS
 
 
@@ -90,7 +92,9 @@ def test_an_inflection_and_a_kink_are_not_minima():
     def cost(w, cubic, kink):
         return cubic * (w - 1) ** 3 + kink * abs(w - 1)
 
-    assert jaxgd.minimize(cost, 1.00001, 1.0, 0.0, max_steps=99, check=False).status > Status.COMPLETED
+    assert (
+        jaxgd.minimize(cost, 1.00001, 1.0, 0.0, max_steps=99, check=False).status > Status.COMPLETED
+    )
     assert jaxgd.minimize(cost, 0.123, 0.0, 1.0, check=False).status is Status.STALLED
 
 

@@ -113,7 +113,9 @@ def test_a_tolerance_finer_than_the_dtype_converges(run_line, dtype):
     assert_close(fit.params, MINIMUM, 100 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("optimizer", [optax.sgd(0.01, 0.99), optax.adam(0.01)], ids=["ball", "adam"])
+@pytest.mark.parametrize(
+    "optimizer", [optax.sgd(0.01, 0.99), optax.adam(0.01)], ids=["ball", "adam"]
+)
 def test_overshooting_is_not_divergence(run_line, dtype, optimizer):
     assert_converged(run_line(optimizer=optimizer), MINIMUM, dtype)
 
@@ -235,5 +237,7 @@ def test_converged_means_near_on_any_logistic_problem(dtype, seed, stretch, scal
     for _ in range(30):  # Newton's method
         p = 1 / (1 + np.exp(-features @ w))
         w -= np.linalg.solve(features.T * (p * (1 - p)) @ features, features.T @ (p - labels))
-    fit = jaxgd.minimize(jaxgd.costs.logistic, Linear.zeros(2), features, labels, learning_rate="auto")
+    fit = jaxgd.minimize(
+        jaxgd.costs.logistic, Linear.zeros(2), features, labels, learning_rate="auto"
+    )
     assert_close(fit.params.coef, w, tolerance(dtype))
