@@ -1,9 +1,11 @@
 """Times jaxgd beside its peers: same process, same data, answers checked."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -48,6 +50,26 @@ def measure(call, budget=3.0):
     return answer, first, statistics.median(warm)
 
 
+def peak_memory(call):
+    """The megabytes that one call takes beyond what is held already, as text."""
+    device = jax.devices()[0]
+    if before := device.memory_stats():  # a GPU's peak cannot be reset, so it may be an older one
+        jax.block_until_ready(call())
+        peak = device.memory_stats()["peak_bytes_in_use"]
+        return f"≤{(peak - before['bytes_in_use']) / 1e6:.0f} MB"
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return "unknown"
+
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
+
+    status.with_name("clear_refs").write_text("5")  # resets the peak
+    held = peak()
+    jax.block_until_ready(call())
+    return f"{(peak() - held) / 1e3:.0f} MB"
+
+
 def difference(ours, theirs):
     ours, theirs = (
         np.concatenate([np.ravel(leaf).astype(float) for leaf in jax.tree.leaves(answer)])
@@ -64,7 +86,8 @@ def run(name, race):
     """Prints the race's times and its ratio to the fastest peer. Returns whether answers agree."""
     answer, first, warm = measure(race.ours)
     print(f"job {name}: {race.title}")
-    print(f"  {'jaxgd':<26} {seconds(warm):>9}   first call {seconds(first):>9}", flush=True)
+    print(f"  {'jaxgd':<26} {seconds(warm):>9}   first call {seconds(first):>9}", end="")
+    print(f"   memory {peak_memory(race.ours)}", flush=True)
     fastest, agree = np.inf, True
     for peer, call in race.peers.items():
         theirs, peer_first, peer_warm = measure(call)

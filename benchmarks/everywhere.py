@@ -1,0 +1,113 @@
+"""What should hold for every call: small overheads, bounded memory, and time in step with size."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxgd
+from benchmarks.harness import measure, peak_memory, seconds, timed
+from benchmarks.jobs.descent import by_hand, classification, compiled, logistic, regression, squares
+
+
+def warm(call):
+    return measure(call, budget=1.0)[2]
+
+
+def overheads():
+    X, y = classification(512, 16)
+    one = functools.partial(jaxgd.minimize, logistic, jnp.zeros(16), X, y, steps=1)
+    print(f"a warm call of one step: {seconds(warm(one))} (target 5 ms)")
+    print(f"the same inside jit: {seconds(warm(jax.jit(lambda: one().params)))}")
+    script = (
+        "import time, jax, optax; start = time.perf_counter();"
+        "from jaxgd import minimize, sweep, linalg, analytic; print(time.perf_counter() - start)"
+    )
+    imports = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)]
+    print(f"importing, beyond jax and optax: {seconds(np.median(imports))} (target 150 ms)")
+
+
+def growth():
+    def sweep(rows=2000, lanes=64, steps=100):
+        data, rates = classification(rows, 16), np.geomspace(1e-3, 1, lanes)
+        start = jnp.zeros(16)
+        return warm(lambda: jaxgd.sweep(logistic, start, *data, learning_rate=rates, steps=steps))
+
+    base = sweep()
+    for name, size in {"rows": 20_000, "lanes": 640, "steps": 1000}.items():
+        print(f"ten times the {name}: {sweep(**{name: size}) / base:.1f} times as long")
+
+
+def million_lanes():
+    def tiny_network(w, x, y):
+        return jnp.mean((jnp.tanh(x[:, None] * w[0]) @ w[1] - y) ** 2)
+
+    over = {"learning_rate": np.geomspace(1e-2, 10, 1000), "momentum": np.linspace(0, 0.99, 1000)}
+    x, start = np.linspace(-1, 1, 8), np.array([[1, -0.5], [0.3, 0.2]])
+    options = {"over": over, "steps": 100, "keep": "costs"}
+    call = functools.partial(jaxgd.sweep, tiny_network, start, x, np.sin(3 * x), **options)
+    memory = peak_memory(call)
+    print(f"a million lanes of a tiny network, 100 steps: {seconds(timed(call)[1])}, {memory}")
+
+
+def judging():
+    def bowl(w, curvature):
+        return jnp.sum(curvature * jnp.logaddexp(w - 1, 1 - w))
+
+    problem = bowl, jnp.zeros(10**6), jnp.linspace(0.1, 1, 10**6)
+    run = functools.partial(jaxgd.minimize, *problem, learning_rate=0.02)
+    steps = run().steps
+    run(steps=1)
+    judged, unjudged = timed(run)[1], timed(functools.partial(run, steps=steps))[1]
+    print(
+        f"a million parameters, {steps:,} steps: {seconds(judged)} to a verdict of CONVERGED, "
+        f"{seconds(unjudged)} with steps= (target: 10% more)"
+    )
+
+
+def ctrl_c():
+    X, y = classification(20_000, 64)
+    run = functools.partial(jaxgd.minimize, logistic, jnp.zeros(64), X, y)
+    run(steps=1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    start = time.perf_counter()
+    try:
+        run(steps=10**8)
+    except jaxgd.Interrupted:
+        print(f"Ctrl-C is answered in {seconds(time.perf_counter() - start - 1.5)} (target 1 s)")
+
+
+def survey():
+    """One run of many shapes and optimizers, beside a compiled hand-written loop."""
+    cases = [
+        (squares, 3, 2, optax.sgd(0.01), 1000),
+        (squares, 300_000, 100, optax.adam(0.01), 200),
+        (squares, 500, 3000, optax.sgd(0.01), 200),
+        (logistic, 100, 5, optax.rmsprop(0.01), 10_000),
+        (logistic, 5000, 300, optax.sgd(0.1, 0.9), 1000),
+        (logistic, 2_000_000, 128, optax.adam(0.01), 10),
+    ]
+    for cost, n, d, optimizer, steps in cases:
+        data, start = (regression if cost is squares else classification)(n, d), jnp.zeros(d)
+        options = {"optimizer": optimizer, "steps": steps}
+        fit, first, ours = measure(functools.partial(jaxgd.minimize, cost, start, *data, **options))
+        hand = warm(compiled(functools.partial(by_hand, cost, steps, start, optimizer), *data))
+        print(
+            f"{cost.__name__} {n:,}×{d:,}, {steps:,} steps, {fit.path}: {seconds(ours)}, "
+            f"first call {seconds(first)}; by hand {seconds(hand)}"
+        )
+
+
+if __name__ == "__main__":
+    parts = {f.__name__: f for f in (overheads, growth, million_lanes, judging, ctrl_c, survey)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
