@@ -18,7 +18,7 @@ jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: _eve
 
 @contextlib.contextmanager
 def lowerings():
-    """Yields a list that holds, afterwards, one entry for each program that JAX traced and lowered."""
+    """Yields a list that ends up with an entry for each program that JAX traced and lowered."""
     found = []
     _events.clear()
     yield found

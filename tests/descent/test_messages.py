@@ -22,7 +22,8 @@ def failure(*args, **options):
 def test_divergence_gives_the_limit(fast):
     error = failure(line, (0, 0), X, Y, learning_rate=0.5, fast=fast)
     assert str(error).startswith(
-        f"diverged at step {error.result.steps}: learning rate 0.5 is above this cost's limit of {LIMIT}."
+        f"diverged at step {error.result.steps}: "
+        f"learning rate 0.5 is above this cost's limit of {LIMIT}."
     )
     assert error.result.status is Status.DIVERGED
 
