@@ -7,6 +7,7 @@ the first parts are zero, and the ratio of the second keeps its digits however s
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgd.linalg.backend import EPS, Array, divide, namespace, squares
@@ -28,7 +29,7 @@ def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
 
     def by_formula(rows: Rows) -> np.ndarray:
         def errors(some: np.ndarray) -> Array:
-            sums, doubt = _by_formula(rows, svd, some, saturated=saturated)
+            sums, doubt = jax.device_get(_by_formula(rows, svd, some, saturated=saturated))
             doubts.append(doubt)
             return sums
 
@@ -82,9 +83,11 @@ def _formula(svd: SVD, lams: Array, intercept: bool, saturated: bool) -> Term:
     noise = 4 * (svd.error + EPS * m**0.5)
 
     def formula(X: Array, y: Array, weights: Array | None) -> tuple[Array, Array]:
-        U, weight = X @ to_unit, 1.0 if weights is None else weights
-        if intercept:
-            U -= offset[:d] @ to_unit
+        weight = 1.0 if weights is None else weights
+        if hasattr(X, "toarray"):
+            U = X @ to_unit - offset[:d] @ to_unit
+        else:
+            U = (X - offset[:d] if intercept else X) @ to_unit
         added = (U @ unexplained).reshape(len(y), -1, k)
         U *= U
         margins = U @ given_up

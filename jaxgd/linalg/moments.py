@@ -62,17 +62,12 @@ def _origin(rows: Rows) -> Array:
         anchors, weights = jax.lax.all_gather((anchor, weight), rows.axes)
         anchor, weight = anchors[argmax(weights)], weights.max()
 
-    def sums(X: Array, y: Array, weights: Array | None) -> Any:
-        moved = xp.concatenate([X, y], axis=1) - anchor
-        weighted = moved if weights is None else weights * moved
-        total = xp.asarray(float(len(X))) if weights is None else weights.sum()
-        return total, weighted.sum(0), (weighted * moved).sum(0)
-
-    if xp is np:
-        size = min(_SAMPLE, max(24, 2**17 // rows.d))
-        total, first, second = sums(*rows.read(slice(None, None, -(-rows.n // size))))
-    else:
-        total, first, second = rows.sum(sums)
+    size = min(_SAMPLE, max(24, 2**17 // rows.d))
+    X, y, weights = rows.read(slice(None, None, -(-rows.n // size)))
+    moved = xp.concatenate([X, y], axis=1) - anchor
+    weights = xp.ones(len(y)) if weights is None else weights[:, 0]
+    sums = weights.sum(), weights @ moved, weights @ moved**2
+    total, first, second = jax.lax.psum(sums, rows.axes) if rows.axes else sums
     shift = divide(first, total + weight)
     mean, variance = anchor + shift, divide(second, total + weight) - shift**2
     # Zero is near enough for most columns. It saves a copy, and rounds nothing.
