@@ -22,7 +22,7 @@ require("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin  # noqa: E402
 from sklearn.exceptions import ConvergenceWarning  # noqa: E402
-from sklearn.metrics import check_scoring  # noqa: E402
+from sklearn.metrics import check_scoring, r2_score  # noqa: E402
 from sklearn.model_selection import check_cv  # noqa: E402
 from sklearn.utils import check_array, get_tags  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
@@ -137,7 +137,7 @@ class RidgeCV(_ClosedForm):
             None: lambda errors: -errors * (1 if weights is None else weights.mean()),
             "neg_mean_squared_error": lambda errors: -errors,
             "neg_root_mean_squared_error": lambda errors: -np.sqrt(errors),
-            "r2": lambda errors: 1 - errors / _moments(y, weights, True)[1].clip(1e-300),
+            "r2": lambda errors: 1 - errors / _variance(y, weights).clip(1e-300),
         }
         if self.scoring not in rules:
             raise ValueError(
@@ -158,7 +158,7 @@ class RidgeCV(_ClosedForm):
             raise ValueError("alpha_per_target needs leave-one-out: leave cv at None.")
         scorer: Any = check_scoring(Ridge(), self.scoring)
 
-        def scores(train: np.ndarray, test: np.ndarray) -> list[float]:
+        def scores(train: np.ndarray, test: np.ndarray) -> Any:
             kept, held = None, {}
             if weights is not None:
                 kept, held = weights[train], {"sample_weight": weights[test]}
@@ -166,8 +166,14 @@ class RidgeCV(_ClosedForm):
                 X[train], y[train], alphas, intercept=self.fit_intercept, weights=kept
             )
             X_test, y_test = X[test], y[test]
-            models = (Ridge()._adopt(model, X.dtype) for model in path)
-            return [scorer(model, X_test, y_test, **held) for model in models]
+            if self.scoring is not None:
+                models = (Ridge()._adopt(model, X.dtype) for model in path)
+                return [scorer(model, X_test, y_test, **held) for model in models]
+            # One call scores every alpha: a scorer's own checks take longer than the fit.
+            truth = np.tile(y_test.reshape(len(test), -1), len(alphas))
+            guess = np.moveaxis(path.predict(X_test), 0, 1).reshape(truth.shape)
+            each: Any = r2_score(truth, guess, multioutput="raw_values", **held)
+            return np.resize(each, truth.shape[1]).reshape(len(alphas), -1).mean(1)
 
         splitter: Any = check_cv(self.cv)
         return np.mean([scores(*split) for split in splitter.split(X, y, groups)], 0)
@@ -207,25 +213,22 @@ class GradientDescentRegressor(_LinearRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._validated(X, y, sample_weight)
-        (n, d), total = X.shape, len(X) if weights is None else weights.sum()
-        lam = float(penalty(self.alpha, 1).item()) / total
-        with np.errstate(invalid="ignore"):
-            (X_mean, X_power), (y_mean, y_power) = (
-                _moments(array, weights, self.fit_intercept) for array in (X, y)
-            )
-        if not np.isfinite(X_power.sum() + y_power):
-            raise Problem.of(X, y, weights).blame()
-        # With these, the Hessian has a unit diagonal. The penalty is rescaled to mean the same.
-        X_scale, y_scale = (np.where(p > 0, np.sqrt(p), 1) for p in (X_power + lam, y_power))
-        share = np.sqrt((np.ones(n) if weights is None else weights) / total)
+        (n, d), weights = X.shape, np.ones(len(y)) if weights is None else weights
+        lam = float(penalty(self.alpha, 1).item()) / weights.sum()
 
         # Zeros pad the data to one of a few shapes, so that a new size rarely compiles again.
         rows, columns = _padded(n, 256), _padded(d, 16)
         design, target, penalties = np.zeros((rows, columns)), np.zeros(rows), np.ones(columns)
-        design[:n, :d] = (X - X_mean) / X_scale * share[:, None]
-        target[:n], penalties[:d] = (y - y_mean) / y_scale * share, lam / X_scale**2
+        X_mean, X_power = _centre(X, weights, self.fit_intercept, design[:n, :d])
+        y_mean, y_power = _centre(y, weights, self.fit_intercept, target[:n])
+        if not np.isfinite(X_power.sum() + y_power):
+            raise Problem.of(X, y, weights).blame()
 
-        coef = self._descend(design, target, penalties)[:d] * y_scale / X_scale
+        # With these, the Hessian has a unit diagonal. The penalty is rescaled to mean the same.
+        X_scale, y_scale = (np.where(p > 0, np.sqrt(p), 1) for p in (X_power + lam, y_power))
+        design[:n, :d] /= X_scale
+        penalties[:d] = lam / X_scale**2
+        coef = self._descend(design, target / y_scale, penalties)[:d] * y_scale / X_scale
         return self._adopt(Linear(coef, y_mean - X_mean @ coef), X.dtype)
 
     def _descend(self, *data: np.ndarray) -> np.ndarray:
@@ -255,12 +258,23 @@ def _cost(coef: jax.Array, X: jax.Array, y: jax.Array, penalties: jax.Array) -> 
     return (jnp.sum((X @ coef - y) ** 2) + penalties @ coef**2) / 2
 
 
-def _moments(array: np.ndarray, weights: Any, centre: bool) -> tuple[Any, Any]:
-    """Each column's mean, or zero, and its mean square about that."""
-    # Measured from a row that counts, a constant column's mean is exact.
-    origin = array[0 if weights is None else weights.argmax()].astype(float) * centre
-    mean = origin + np.average(array - origin, 0, weights) * centre
-    return mean, np.average((array - mean) ** 2, 0, weights)
+@np.errstate(invalid="ignore", over="ignore")
+def _centre(array: np.ndarray, weights: np.ndarray, centre: bool, out: np.ndarray) -> Any:
+    """Fills `out` with the centred rows, each times the root of its share of the weight.
+
+    Returns each column's mean, or zero if not `centre`, and its mean square about that.
+    """
+    share = weights / weights.sum(dtype=float)
+    origin = np.float64(array[weights.argmax()]) * centre  # makes a constant column's mean exact
+    np.subtract(array, origin, out)
+    offset = share @ out * centre
+    out -= offset
+    np.multiply(out.T, np.sqrt(share), out.T)
+    return origin + offset, np.einsum("i...,i...->...", out, out)
+
+
+def _variance(y: np.ndarray, weights: Any) -> Any:
+    return np.average((y - np.average(y, 0, weights)) ** 2, 0, weights)
 
 
 def _padded(size: int, least: int) -> int:

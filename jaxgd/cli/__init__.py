@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxgd.cli.arguments import parser
 
-_EXPECTED = (ValueError, OSError, EOFError, RuntimeError, MemoryError, ModuleNotFoundError)
+_WORDED = (ValueError, OSError, EOFError, ModuleNotFoundError)  # their messages stand alone
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,9 +21,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("jaxgd: interrupted", file=sys.stderr)
         return 130
-    except _EXPECTED as error:
-        named = isinstance(error, OSError) and error.filename
-        message = f"{named}: {getattr(error, 'strerror', '')}" if named else str(error)
-        print(f"jaxgd: {message or type(error).__name__}", file=sys.stderr)
+    except Exception as error:
+        print(f"jaxgd: {_message(error)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) if isinstance(error, _WORDED) else f"{type(error).__name__}: {error}"

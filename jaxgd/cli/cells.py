@@ -27,6 +27,8 @@ CREATE MACRO tidy(cell) AS
 CREATE MACRO plain_kind(cell) AS CASE
     WHEN cell IS NULL THEN 'absent'
     WHEN cell = '' THEN 'empty'
+    WHEN ascii(cell) BETWEEN 65 AND 122  -- only NA, true and false start with a letter
+        THEN CASE WHEN NOT contains('ntfNTF', chr(ascii(cell))) THEN 'word' END
     WHEN NOT coalesce(isfinite(try_cast(cell AS DOUBLE)), false) THEN NULL
     WHEN contains(cell, '_') OR suffix(cell, ' ') THEN NULL
     WHEN NOT contains(cell, '.') OR contains(cell, 'e') OR contains(cell, 'E') THEN 'either'
@@ -37,16 +39,21 @@ CREATE MACRO plain_kind(cell) AS CASE
 -- A number without its currency sign and the spaces between thousands, and with a plain minus.
 CREATE MACRO bare(cell) AS CASE
     WHEN regexp_full_match(cell, '-?[\d.,]+') THEN cell
-    WHEN NOT regexp_matches(cell, '\d')
-        THEN CASE lower(tidy(cell)) WHEN 'true' THEN '1' WHEN 'false' THEN '0'
-            ELSE lower(tidy(cell)) END
+    WHEN regexp_full_match(cell, '(?i)\s*true\s*') THEN '1'
+    WHEN regexp_full_match(cell, '(?i)\s*false\s*') THEN '0'
+    WHEN NOT regexp_matches(cell, '\d') THEN lower(tidy(cell))
     ELSE regexp_replace(
         regexp_replace(
             replace(lower(tidy(regexp_replace(cell, '\pZ?\p{{Sc}}\pZ?', ''))), '−', '-'),
             '[\pZ''’](\d{{3}}\b|%)', '\1', 'g'),
         '^\((\d.*)\)$|^(\d[\d.,]*)-$', '-\1\2') END;
 
-CREATE MACRO currency(cell) AS regexp_extract(cell, '\p{{Sc}}');
+-- A currency sign, % or true/false: one column's numbers must not mix them.
+CREATE MACRO notation(cell, text) AS CASE
+    WHEN suffix(text, '%') THEN '%'
+    WHEN text IS NULL OR text = cell THEN ''
+    WHEN text IN ('0', '1') AND contains(lower(cell), 'e') THEN 'true/false'
+    ELSE regexp_extract(cell, '\p{{Sc}}') END;
 
 CREATE MACRO bare_kind(text) AS CASE
     WHEN text IN ('', 'na', 'n/a', '#n/a', 'nan', 'null') THEN 'empty'

@@ -14,6 +14,7 @@ from jaxgd.cli.sources import Request
 from jaxgd.cli.table import read
 
 _COMMANDS = {"ridge": ridge, "fit": fit, "sweep": sweep}
+_LARGE_FILE = 50e6
 
 
 def run(arguments: Namespace) -> None:
@@ -22,6 +23,8 @@ def run(arguments: Namespace) -> None:
         return
     output.check_destinations(arguments.file, arguments.output, arguments.plot)
     request = Request(*(getattr(arguments, field.name) for field in dataclasses.fields(Request)))
+    if sys.stderr.isatty() and (size := request.file.stat().st_size) > _LARGE_FILE:
+        print(f"Reading {size / 1e6:,.0f} MB...", file=sys.stderr)
     logistic = getattr(arguments, "loss", None) == "logistic"
     with read(request, two_classes=logistic) as table, jax.enable_x64(True):
         report = _COMMANDS[arguments.command](table, arguments)

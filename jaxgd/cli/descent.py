@@ -29,9 +29,7 @@ def fit(table: Table, arguments: Namespace) -> Report:
     options = _options(problem, arguments, lanes=1, least=100_000)
     run = jaxgd.minimize(*problem.arguments, learning_rate=rate, check=False, **options)
     if not healthy(run.status):
-        diverged = run.status in (Status.DIVERGED, Status.NON_FINITE)
-        remedy = _too_high(problem, arguments) if diverged else _too_slow(problem, arguments)
-        raise ValueError(f"{_outcome(run, arguments)}. {remedy}")
+        raise ValueError(f"{_outcome(run, arguments)}. {_remedy(problem, arguments, run.status)}")
 
     draw = functools.partial(_draw, jaxgd.plot.cost, run, problem, arguments)
     models, facts = _results(table, problem, arguments, run, "descent")
@@ -52,8 +50,7 @@ def sweep(table: Table, arguments: Namespace) -> Report:
     options = _options(problem, arguments, lanes=len(rates), least=10_000)
     runs = jaxgd.sweep(*problem.arguments, learning_rate=rates, history=False, **options)
     if not runs.healthy.any():
-        diverged = (runs.status == Status.DIVERGED).all()
-        remedy = _too_high(problem, arguments) if diverged else _too_slow(problem, arguments)
+        remedy = _remedy(problem, arguments, Status(runs.status[0]))
         raise ValueError(f"No rate converged. {text.tally(runs)} {remedy}")
 
     draw = functools.partial(_draw, jaxgd.plot.rates, runs, problem, arguments)
@@ -144,7 +141,9 @@ def _heading(table: Table, problem: Problem, arguments: Namespace) -> str:
         )
     lines.append(f"Penalty {arguments.lam:g}. It and the rates apply to standardised features.")
     if problem.exact and not problem.exact.eigenvalues[0]:
-        lines.append("Some features repeat others: of the best models, this is the shortest.")
+        lines.append(
+            "Some features are constant or repeat others: of the best models, this is the shortest."
+        )
     return "\n".join(lines)
 
 
@@ -161,19 +160,17 @@ def _quality(facts: dict[str, Any]) -> str:
     return f"Cost {facts['cost']:.6g}. It classifies {facts['accuracy']:.1%} of these rows rightly."
 
 
-def _too_high(problem: Problem, arguments: Namespace) -> str:
-    flag, limit = (
-        "--rates" if "rates" in arguments else "--learning-rate",
-        _limit(problem, arguments),
-    )
-    return f"Lower {flag}" + (f": the limit is {limit:.6g}." if limit else ".")
-
-
-def _too_slow(problem: Problem, arguments: Namespace) -> str:
+def _remedy(problem: Problem, arguments: Namespace, status: Status) -> str:
+    flag = "--rates" if arguments.command == "sweep" else "--learning-rate"
+    if status in (Status.DIVERGED, Status.NON_FINITE):
+        limit = _limit(problem, arguments)
+        return f"Lower {flag}" + (f": the limit is {limit:.6g}." if limit else ".")
     if problem.classes and not arguments.lam:
         return (
             "If the features separate the classes, there is no minimum without a penalty: "
             "pass --lam 1. Otherwise raise --max-steps."
         )
+    if status is Status.STALLED:
+        return f"It may be bouncing around the minimum: lower {flag}, or pass --steps."
     others = ", or pass --optimizer lbfgs" * (arguments.optimizer != "lbfgs")
-    return f"Raise --max-steps, try other rates, add a penalty with --lam{others}."
+    return f"Raise --max-steps or {flag}, add a penalty with --lam{others}."

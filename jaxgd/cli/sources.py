@@ -24,7 +24,6 @@ _LONGEST_ROW = 2_000_000
 _SETTINGS = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
-    "memory_limit": "256MB",
     "threads": 1,  # rows are numbered in order, which leaves nothing for a second thread
 }
 # DuckDB drops, in silence, all that follows a quote that is never closed. This last row is blank
@@ -98,7 +97,6 @@ def _copy_rows(request: Request, copy: Path) -> Header:
         with reader(path, "rt", encoding=encoding) as file:
             head = [file.readline(_LONGEST_ROW) for _ in range(HEAD_LINES)]
             header = find_header(head, request.target, request.delimiter)
-            _check_width(header.width)
             with copy.open("w", encoding="utf-8", newline="") as rows:
                 rows.writelines(head[header.end :])
                 shutil.copyfileobj(file, rows, 2**20)
@@ -112,6 +110,7 @@ def _copy_rows(request: Request, copy: Path) -> Header:
 
 
 def _delimited(database: Any, copy: Path, header: Header, missing: Sequence[str]) -> Source:
+    _allow_for(database, header.width)
     # One spare column shows a row that is too long, and NULL shows one that is too short.
     columns = [f"c{i}" for i in range(header.width + 1)]
     file = {"copy": str(copy), "delimiter": header.delimiter, "missing": list(missing)}
@@ -133,7 +132,7 @@ def _delimited(database: Any, copy: Path, header: Header, missing: Sequence[str]
 
 def _parquet(database: Any, copy: Path) -> Source:
     file = database.read_parquet(str(copy), hive_partitioning=False)
-    _check_width(len(file.columns))
+    _allow_for(database, len(file.columns))
     kinds = [kind.id for kind in file.types]
     numeric = ("int", "integer", "float", "double", "decimal", "boolean")
     typed = frozenset(i for i, kind in enumerate(kinds) if kind.endswith(numeric))
@@ -149,12 +148,13 @@ def _parquet(database: Any, copy: Path) -> Source:
     return Source(database, names, typed, copy, None)
 
 
-def _check_width(columns: int) -> None:
+def _allow_for(database: Any, columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise ValueError(
             f"The file has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. "
             "Load it in Python and call jaxgd.linalg.ridge."
         )
+    database.execute(f"SET memory_limit = '{128 + columns // 2}MB'")
 
 
 def _lines(copy: Path, header: Header, strict: bool) -> Iterator[tuple[int, list[str] | None]]:

@@ -14,7 +14,7 @@ class Cells(NamedTuple):
 
     column: int
     kind: str
-    currency: str
+    notation: str
     plain: bool  # DuckDB's own cast reads them
     size: int
     first: int  # rows
@@ -55,10 +55,13 @@ class Survey:
                 f"Column {self.cite(words[0])}, which is not a number{others}. Correct it, or "
                 f"have it count as empty with --missing{remedy}."
             )
-        signs = {cells.currency: cells for cells in self.of(column, *NUMBER_KINDS)[::-1]}
-        if len(priced := [cells for sign, cells in signs.items() if sign]) > 1:
+        firsts = {cells.notation: cells for cells in self.of(column, *NUMBER_KINDS)[::-1]}
+        if not firsts.keys() & {"%", "true/false"}:
+            firsts.pop("", None)  # a price may go without its sign
+        if len(firsts) > 1:
+            one, other, *_ = sorted(firsts.values(), key=lambda cells: cells.first)
             raise ValueError(
-                f"Column {self.cite(priced[0])}, and {self.cite(priced[1])}: use one currency."
+                f"Column {self.cite(one)}, but {self.cite(other)}. Write its numbers one way."
             )
 
     def decimal_mark(self, columns: Sequence[int], given: str | None) -> str:
@@ -117,7 +120,7 @@ def _cells(source: Source, columns: list[int]) -> list[Cells]:
         quick AS (SELECT *, plain_kind(cell) AS known FROM long),
         slow AS (SELECT *, CASE WHEN known IS NULL THEN bare(cell) END AS text FROM quick)
         SELECT place, coalesce(known, bare_kind(text)),
-            CASE WHEN text <> cell THEN currency(cell) ELSE '' END, known IS NOT NULL,
+            notation(cell, text), known IS NOT NULL,
             count(*), min(row) AS first_row, max(row), first(cell), last(cell)
         FROM slow GROUP BY ALL ORDER BY first_row, place
     """)

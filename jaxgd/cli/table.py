@@ -5,18 +5,19 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxgd.cli.columns import Choice, choose, target_column
 from jaxgd.cli.header import listed
-from jaxgd.cli.sources import Request, Source, opened
+from jaxgd.cli.sources import Request, opened
+from jaxgd.cli.spool import Spool, spool
 from jaxgd.cli.survey import Survey, survey
 from jaxgd.core.linear import Linear
 
-BLOCK_CELLS = 2**20
 MOST_CELLS_HELD = 2**24
+_LARGEST = 1e100  # so that sums of squares stay finite
 _TOTAL = re.compile(r"\W*(grand )?(totals?|sum)\b", re.IGNORECASE)
 
 Blocks = Callable[[], Iterator[np.ndarray]]
@@ -59,12 +60,9 @@ class Table:
     @functools.cached_property
     def units(self) -> "Units":
         origin = next(self.blocks())[0]  # which makes a constant column's mean exact
-        with np.errstate(over="ignore", invalid="ignore"):
-            mean = origin + sum((block - origin).sum(0) for block in self.blocks()) / self.rows
-            peak = np.max([np.abs(block - mean).max(0) for block in self.blocks()], 0)
-            peak = np.where(peak > 0, peak, 1)  # which keeps the squares in range
-            squares = sum((((block - mean) / peak) ** 2).sum(0) for block in self.blocks())
-        return Units(mean, peak * np.where(squares, np.sqrt(squares / self.rows), 1))
+        mean = origin + sum((block - origin).sum(0) for block in self.blocks()) / self.rows
+        lengths = np.hypot.reduce([np.hypot.reduce(block - mean) for block in self.blocks()])
+        return Units(mean, np.where(lengths, np.abs(lengths) / math.sqrt(self.rows), 1))
 
 
 @dataclass(frozen=True)
@@ -96,69 +94,48 @@ def read(request: Request, two_classes: bool = False) -> Iterator[Table]:
 
 
 def _table(survey: Survey, choice: Choice) -> Table:
-    source, width = survey.source, len(choice.columns)
-    names = [source.names[column] for column in choice.columns]
-    # As one long column, which DuckDB spills to disk however wide the table is.
-    source.ask(f"""
-        CREATE TABLE numbers AS
-        SELECT coalesce(unnest([row, {", ".join(choice.expressions)}]::DOUBLE[]), 'NaN') AS value
-        FROM cells WHERE {survey.data_rows}
-    """)
-    rows = source.ask("SELECT count(*) FROM numbers")[0][0] // (width + 1)
-    notices = _notices(survey, choice)
-    if rows and _ends_with_totals(survey, rows, width):
-        rows -= 1
+    names = [survey.source.names[column] for column in choice.columns]
+    stored, notices = spool(survey, choice.expressions), _notices(survey, choice)
+    if not stored.rows:
+        raise ValueError("The file has no rows.")
+    if _ends_with_totals(survey, stored):
+        stored = replace(stored, rows=stored.rows - 1)
         notices.append("Left out the last row, which holds the totals of the others.")
 
-    complete, gaps = 0, np.zeros(width, int)
-    for numbers, block in _stored(source, rows, width):
-        for row, column in np.argwhere(np.isinf(block))[:1]:
-            place = source.place(int(numbers[row]))
+    dropped, gaps = 0, np.zeros(len(names), int)
+    for numbers, block in stored.blocks():
+        for row, column in np.argwhere(np.abs(block) > _LARGEST)[:1]:
             raise ValueError(
-                f"Column {names[column]!r} is infinite on {place}: correct or empty it."
+                f"Column {names[column]!r} has {block[row, column]:g} on "
+                f"{survey.source.place(int(numbers[row]))}, which is too large to fit. Correct it."
             )
-        gaps += np.isnan(block).sum(0)
-        complete += int((~np.isnan(block).any(1)).sum())
+        empty = np.isnan(block)
+        dropped, gaps = dropped + int(empty.any(1).sum()), gaps + empty.sum(0)
     gappy = listed([names[column] for column in np.argsort(-gaps, kind="stable") if gaps[column]])
-    if not complete:
-        cause = f"Every row has an empty cell, in {gappy}: leave columns out with --ignore."
-        raise ValueError(cause if rows else "The file has no rows.")
-    if complete < rows:
-        notices.append(
-            f"Left out {rows - complete:,} of {rows:,} rows, for empty cells in {gappy}."
-        )
+    if dropped == stored.rows:
+        raise ValueError(f"Every row has an empty cell, in {gappy}: use --ignore or --features.")
+    if dropped:
+        notices.append(f"Left out {dropped:,} of {stored.rows:,} rows, for empty cells in {gappy}.")
 
     def blocks() -> Iterator[np.ndarray]:
-        kept = (block[~np.isnan(block).any(1)] for _, block in _stored(source, rows, width))
-        return filter(len, kept)
+        return filter(len, (block[~np.isnan(block).any(1)] for _, block in stored.blocks()))
 
-    outcome = complete, rows - complete, choice.left_out, choice.classes, notices
+    outcome = stored.rows - dropped, dropped, choice.left_out, choice.classes, notices
     return Table(names[:-1], names[-1], blocks, *outcome)
 
 
-def _stored(
-    source: Source, rows: int, width: int, first: int = 0
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Blocks of the rows' numbers in the file, and their values."""
-    size = max(1, BLOCK_CELLS // width)
-    for start in range(first, rows, size):
-        low, high = (row * (width + 1) for row in (start, min(start + size, rows)))
-        query = f"FROM numbers WHERE rowid >= {low} AND rowid < {high}"
-        block = source.database.execute(query).fetchnumpy()["value"].reshape(-1, width + 1)
-        yield block[:, 0], block[:, 1:]
-
-
-def _ends_with_totals(survey: Survey, rows: int, width: int) -> bool:
+def _ends_with_totals(survey: Survey, stored: Spool) -> bool:
     """Whether the last row sums the others: in most columns, or in one and by its label."""
-    total, terms = np.zeros(width), np.zeros(width)
+    total, terms = np.zeros(stored.width), np.zeros(stored.width)
     with np.errstate(all="ignore"):
-        for _, block in _stored(survey.source, rows - 1, width):
+        for _, block in replace(stored, rows=stored.rows - 1).blocks():
             total, terms = total + np.nansum(block, 0), terms + (np.abs(block) > 0).sum(0)
-        number, last = next(_stored(survey.source, rows, width, rows - 1))
-        sums = np.isclose(last[0], total, rtol=1e-3, atol=0) & (total != 0)
+        (row,), (last,) = next(stored.blocks(stored.rows - 1))
+        sums = np.isclose(last, total, rtol=1e-3, atol=0) & (total != 0)
     words = (cells for column in list(survey.columns) for cells in survey.of(column, "word"))
-    labelled = any(cells.last == number[0] and _TOTAL.match(cells.last_example) for cells in words)
-    return bool(any(sums & (terms > 1)) if labelled else sum(sums & (terms > 5)) > width / 2)
+    if any(cells.last == row and _TOTAL.match(cells.last_example) for cells in words):
+        return bool((sums & (terms > 1)).any())
+    return bool((sums & (terms > 5)).sum() > stored.width / 2)
 
 
 def _notices(survey: Survey, choice: Choice) -> list[str]:

@@ -51,7 +51,7 @@ def coefficients(names: Sequence[str], models: Mapping[str, Linear]) -> str:
 
 def tally(runs: Sweep) -> str:
     counts = (f"{n:,} {verdict(status)}" for status, n in Counter(runs.status.tolist()).items())
-    return f"Of {len(runs):,} rates: {', '.join(counts)}."
+    return f"Verdicts: {', '.join(counts)}."
 
 
 def ladder(runs: Sweep, limit: float | None) -> str:
