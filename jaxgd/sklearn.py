@@ -173,7 +173,8 @@ class RidgeCV(_ClosedForm):
             truth = np.tile(y_test.reshape(len(test), -1), len(alphas))
             guess = np.moveaxis(path.predict(X_test), 0, 1).reshape(truth.shape)
             each: Any = r2_score(truth, guess, multioutput="raw_values", **held)
-            return np.resize(each, truth.shape[1]).reshape(len(alphas), -1).mean(1)
+            each = np.broadcast_to(each, truth.shape[1])  # of one row, it is a single NaN
+            return each.reshape(len(alphas), -1).mean(1)
 
         splitter: Any = check_cv(self.cv)
         return np.mean([scores(*split) for split in splitter.split(X, y, groups)], 0)

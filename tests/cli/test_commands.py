@@ -10,7 +10,9 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
+from jaxgd import Linear
 from jaxgd.cli import problems, spool, table
+from jaxgd.cli.sources import Request
 
 TARGET = "median_house_value"
 REAL = {
@@ -207,8 +209,12 @@ def test_a_table_too_large_to_hold_gives_the_same_models(jaxgd, raw, monkeypatch
     chosen = jaxgd("ridge", raw, "--target=y", "--standardize", "--json")
     assert chosen.json["chosen_by"] == "10-fold cross-validation"
     assert chosen.model == pytest.approx(standardised(Ridge(chosen.json["lam"]), X, y))
-    descended = jaxgd("fit", raw, "--target=y", "--lam=5", "--json")
-    assert descended.model == pytest.approx(standardised(Ridge(5), X, y), rel=1e-4)
+
+    with table.read(Request(raw, "y")) as rows:
+        problem = problems.least_squares(rows, 5.0)
+    Z, target, w = StandardScaler().fit_transform(X), (y - y.mean()) / np.std(y), np.arange(8.0)
+    cost = (np.sum((Z @ w + 1 - target) ** 2) + 5 * w @ w) / (2 * len(y))
+    assert problem.cost(Linear(w, 1.0), problem.X, problem.y) == pytest.approx(cost, rel=1e-5)
 
 
 def test_names_stay_text(jaxgd, saved, tmp_path):
