@@ -81,7 +81,7 @@ class Driver:
             # Halving at most keeps one slow chunk, as when it compiles, from shrinking the next.
             length = max(1, length // 2, int((step - before) / seconds * _CHUNK_SECONDS))
             if (status == HOPEFUL).any():
-                state = settled(self.task, state, self.layout)
+                state = _settled(self.task, state, self.layout)
                 status = np.asarray(state.lanes.status)
             yield (chunk := Chunk(state, int(step), int(stop), status == RUNNING))
 
@@ -106,7 +106,11 @@ class Driver:
         return self.layout.home(self._call(_only_outcome, (WHOLE, WHOLE), WHOLE, state))
 
     def _advance(self, task: Task, state: State, until: int, fewest: int) -> State:
-        advance = _advance_regardless if self.layout.spread else loop.advance
+        # On a CPU a trip to the host is cheap, and a certificate of its own compiles only once.
+        apart = jax.default_backend() == "cpu" and not self.layout.spread
+        advance = loop.advance if apart else advance_and_settle
+        # A device goes on whatever becomes of its own lanes, to keep time with the others.
+        fewest = -1 if self.layout.spread else fewest
         specs, limits = (WHOLE, _STATE, WHOLE, WHOLE), (np.int32(until), np.int32(fewest))
         if self.layout.mesh is not None:
             state = State(*map(self.layout.put, state, _STATE))
@@ -134,22 +138,25 @@ def begin(task: Task, start: Start, settings: Any, place: Any) -> State:
     return loop.begin(task, *start.spread(settings), settings, place)
 
 
-def _advance_regardless(task: Task, state: State, until: Any, _: Any) -> State:
-    """Reaches `until` whatever becomes of this device's lanes, to keep time with the others."""
+def advance_and_settle(task: Task, state: State, until: Any, fewest: Any) -> State:
+    """Gives the certificates too, so that a hopeful lane needs no trip to the host."""
 
     def due(state: State) -> jax.Array:
-        return (state.clock.step < until) | (state.clock.step == state.clock.stop)
+        unfinished = (state.clock.step < until) | (state.clock.step == state.clock.stop)
+        return unfinished & (jnp.sum(state.lanes.status == RUNNING) > fewest)
 
     def onward(state: State) -> State:
-        state = loop.advance(task, state, until, jnp.int32(-1))
-        if not task.converges:
-            return state
-        return state._replace(lanes=loop.settle(task.problem, state.lanes, task.tol))
+        state = loop.advance(task, state, until, fewest)
+        settle = functools.partial(loop.settle, task.problem, tol=task.tol)
+        hopeful = jnp.any(state.lanes.status == HOPEFUL)
+        return state._replace(lanes=lax.cond(hopeful, settle, lambda lanes: lanes, state.lanes))
 
+    if not task.converges:
+        return loop.advance(task, state, until, fewest)
     return lax.while_loop(due, onward, state)
 
 
-def settled(task: Task, state: State, layout: Layout = Layout()) -> State:  # noqa: B008
+def _settled(task: Task, state: State, layout: Layout) -> State:
     # Without the optimizer's state, one compiled certificate serves every optimizer.
     lanes = state.lanes
     point = lanes.motion.point._replace(state=None, residue=None)

@@ -25,7 +25,7 @@ from jaxgd.descent.step import descend
 from jaxgd.descent.task import Task, each
 
 _BLOCK = 16
-_SHORT_STEP = 10**9  # operations
+_SHORT_STEP = 10**10  # operations: about a millisecond
 
 
 class Clock(NamedTuple):

@@ -113,8 +113,11 @@ def plan(call: Call) -> Plan:
 
 
 def _traced(*trees: Any) -> bool:
-    # Under jit every operation gives a tracer, even if no argument is one.
-    return any(isinstance(x, Tracer) for x in (*jax.tree.leaves(trees), jax.device_put(0)))
+    # Under jit every call gives a tracer, even if no argument is one.
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((trees, _probe())))
+
+
+_probe = jax.jit(lambda: 0)
 
 
 def _optimizer(call: Call) -> tuple[Any, dict[str, str], Any]:

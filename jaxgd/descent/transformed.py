@@ -15,12 +15,12 @@ from jaxgd.analytic.curvature import Operator, hessian_operator
 from jaxgd.core.jaxprs import effort
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.vectors import flatten, map_rows, norm, select, unflatten
-from jaxgd.descent import driver, loop
+from jaxgd.descent import driver
 from jaxgd.descent.certificate import probe_rate
 from jaxgd.descent.outcome import Outcome, conclude
 from jaxgd.descent.plan import Plan
 from jaxgd.descent.starts import Start
-from jaxgd.descent.status import RUNNING, healthy
+from jaxgd.descent.status import healthy
 from jaxgd.descent.step import descend, first_point
 from jaxgd.descent.task import Task
 
@@ -42,12 +42,8 @@ def _only(lanes: Any) -> Any:
 
 @jax.jit
 def _loop(task: Task, start: Start, settings: Any, place: Any) -> Any:
-    def proceed(state: loop.State) -> loop.State:
-        state = loop.advance(task, state, task.last, 0)
-        return driver.settled(task, state) if task.converges else state
-
     state = driver.begin(task, start, settings, place)
-    state = lax.while_loop(lambda state: state.lanes.status[0] == RUNNING, proceed, state)
+    state = driver.advance_and_settle(task, state, task.last, 0)
     watch = state.lanes.watch
     return _only((conclude(task, state.lanes), state.history, watch and watch.curvature))
 
