@@ -96,11 +96,11 @@ def ridge_cv(
             rows = recentred(rows)
             svd = factorise_rows(rows)
             lams = validation.grid_for(svd, lams)
-            sums = leave_one_out_errors(rows, svd, lams)
+            errors = leave_one_out_errors(rows, svd, lams)
         else:
             roots = validation.fold_roots(rows, folds)
-            svd, lams, sums = validation.across_folds(roots, lams, rows.intercept, rows.precise)
-        lam, errors = validation.choose(lams, sums, svd, per_target and not problem.one_target)
+            svd, lams, errors = validation.across_folds(roots, lams, rows.intercept, rows.precise)
+        lam, errors = validation.choose(lams, errors, per_target and not problem.one_target)
         coef, level = jax.device_get(solvers.polished(rows, svd, np.asarray(lam)))
         return deliver(RidgeCV(lam, lams, errors, layout.model(lift(coef), level)), problem, dtype)
 

@@ -19,24 +19,22 @@ _REFIT_BUDGET = 2**28  # in units of m² d
 
 
 def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
-    """The weighted sums of squared errors, (λ, k), for recentred rows and their SVD.
+    """The weighted mean squared errors, (λ, k), for recentred rows and their SVD.
 
     A row whose margin is lost in rounding, such as a wild outlier, is held out like a fold.
     """
-    # If the model can fit every row, every margin at λ = 0 is exactly zero: nothing is in doubt.
-    saturated = bool(np.count_nonzero(np.asarray(svd.values)) + rows.intercept >= rows.count)
-    doubts = []
+    count, doubts = rows.count, []
 
     def by_formula(rows: Rows) -> np.ndarray:
         def errors(some: np.ndarray) -> Array:
-            sums, doubt = jax.device_get(_by_formula(rows, svd, some, saturated=saturated))
+            shares, doubt = jax.device_get(_by_formula(rows, svd, some, count))
             doubts.append(doubt)
-            return sums
+            return shares
 
         return in_pieces(errors, lams, svd)
 
     errors = by_formula(rows)
-    if saturated or not any(doubts):
+    if not any(doubts):
         return errors
     trust = np.asarray(_trust(rows, svd, lams.min(keepdims=True)))
     # Outliers have the smallest margins. Past them come rows that alone use some column, which
@@ -47,12 +45,15 @@ def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
     others, raw = np.delete(np.arange(rows.n), worst), replace(rows, origin=None)
     held, rest = fold_roots(raw, worst[:, None]), fold_roots(raw, [others])
     refitted = fold_errors(held, lams, rows.intercept, True, rest) if held else 0
+    refitted = refitted / float(svd.centre.weight)
     return refitted + (by_formula(rows.subset(others)) if rest else np.zeros_like(errors))
 
 
 @stage
-def _by_formula(rows: Rows, svd: SVD, lams: Array, *, saturated: bool) -> tuple[Array, Array]:
-    """The sums of squared errors, and the number of rows in doubt."""
+def _by_formula(rows: Rows, svd: SVD, lams: Array, count: int) -> tuple[Array, Array]:
+    """These rows' share of the mean squared errors, and the number of rows in doubt."""
+    # If the model can fit every row, every margin at λ = 0 is exactly zero: nothing is in doubt.
+    saturated = (svd.values > 0).sum() + rows.intercept >= count
     formula, k = _formula(svd, lams, rows.intercept, saturated), svd.y.shape[1]
 
     def term(X: Array, y: Array, weights: Array | None) -> Any:
@@ -62,7 +63,7 @@ def _by_formula(rows: Rows, svd: SVD, lams: Array, *, saturated: bool) -> tuple[
         return squares(errors), (trust < 1).sum(dtype=np.float64)
 
     sums, doubt = rows.sum(term, width=len(lams) * k, sparse=True)
-    return sums.reshape(-1, k), doubt
+    return sums.reshape(-1, k) / svd.centre.weight, doubt * ~saturated
 
 
 @stage
@@ -71,7 +72,7 @@ def _trust(rows: Rows, svd: SVD, lams: Array) -> Array:
     return rows.each(lambda *block: formula(*block)[1])
 
 
-def _formula(svd: SVD, lams: Array, intercept: bool, saturated: bool) -> Term:
+def _formula(svd: SVD, lams: Array, intercept: bool, saturated: Array) -> Term:
     """From a block, to its errors (rows, λ, k) and each row's least margin over the least safe."""
     xp, powers, (d, m), k = namespace(svd.y), svd.values**2, svd.basis.shape, svd.y.shape[1]
     to_unit, offset = divide(svd.basis, svd.values.T), svd.centre.offset

@@ -93,8 +93,8 @@ class Summary:
             )
         roots = [_root(fold, intercept) for fold in self._folds if fold]
         lams = None if lams is None else grid(lams)
-        svd, lams, sums = validation.across_folds(roots, lams, bool(intercept), True)
-        lam, errors = validation.choose(lams, sums, svd, per_target and bool(self._shapes[1]))
+        svd, lams, errors = validation.across_folds(roots, lams, bool(intercept), True)
+        lam, errors = validation.choose(lams, errors, per_target and bool(self._shapes[1]))
         return RidgeCV(lam, lams, errors, self._model(svd, lam, intercept))
 
     def __repr__(self) -> str:

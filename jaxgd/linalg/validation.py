@@ -20,9 +20,8 @@ def check_two(count: int, what: str) -> None:
         )
 
 
-def choose(lams: np.ndarray, sums: np.ndarray, svd: SVD, per_target: bool) -> tuple[Any, Any]:
-    """The best λ and the mean errors, from the sums of squared errors."""
-    errors = sums / float(svd.centre.weight)
+def choose(lams: np.ndarray, errors: np.ndarray, per_target: bool) -> tuple[Any, Any]:
+    """The best λ, and the errors that it was chosen by."""
     errors = errors if per_target else errors.mean(1)
     return lams[errors.argmin(0)], errors
 
@@ -30,11 +29,11 @@ def choose(lams: np.ndarray, sums: np.ndarray, svd: SVD, per_target: bool) -> tu
 def across_folds(
     roots: Sequence[Root], lams: Array | None, intercept: bool, precise: bool
 ) -> tuple[SVD, np.ndarray, np.ndarray]:
-    """The SVD of all the rows, the grid of λ, and the sums of squared held-out errors."""
+    """The SVD of all the rows, the grid of λ, and the mean squared held-out errors."""
     check_two(len(roots), "folds")
     svd = factorise(merge(roots, intercept, precise), precise)
     lams = grid_for(svd, lams)
-    return svd, lams, fold_errors(roots, lams, intercept, precise)
+    return svd, lams, fold_errors(roots, lams, intercept, precise) / float(svd.centre.weight)
 
 
 def grid_for(svd: SVD, lams: Array | None) -> np.ndarray:
