@@ -7,6 +7,7 @@ import pytest
 
 import jaxgd
 from jaxgd.analytic import problems
+from jaxgd.compare.tracking import tracked
 
 METHODS = ["descent", "heavy_ball", "nesterov"]
 KAPPA = 1000
@@ -62,11 +63,10 @@ def test_steps_are_those_of_a_loop_written_by_hand(problem, result):
 
 @pytest.mark.parametrize("ends", [(1e-3, 1), (1e-14, 1e-12), (1e3, 1e5)], ids=str)
 def test_a_grid_that_misses_the_best_rate_is_widened(problem, result, ends):
-    again = jaxgd.compare(problem, METHODS, learning_rate=np.geomspace(*ends, 13))
-    assert again.best.name == "heavy_ball"
-    for standing in again:
-        assert standing.steps == pytest.approx(result[standing.name].steps, rel=0.03)
-        assert not standing.edges
+    again = jaxgd.compare(problem, ["heavy_ball"], learning_rate=np.geomspace(*ends, 13)).best
+    assert again.steps == pytest.approx(result["heavy_ball"].steps, rel=0.03)
+    assert again.steps < result["nesterov"].steps
+    assert not again.edges
 
 
 def test_a_target_that_is_not_reached_is_not_claimed(problem):
@@ -87,9 +87,7 @@ def test_gradients_count_those_of_a_line_search():
 
     counted.defvjp(lambda w: (w, None), lambda _, g: (jax.debug.callback(calls.append, 0) or g,))
     valley = problems.rosenbrock()
-    lbfgs = jaxgd.compare(valley, [optax.lbfgs]).best
-    assert not lbfgs.settings
-    assert np.isnan([lbfgs.predicted_steps, lbfgs.best_contraction]).all()
+    lbfgs = tracked(optax.lbfgs, valley.error, 1e-4)()
 
     def cost(w):
         return valley.cost(counted(w))
@@ -97,15 +95,24 @@ def test_gradients_count_those_of_a_line_search():
     @jax.jit
     def step(w, state):
         value, grad = jax.value_and_grad(cost)(w)
-        updates, state = optax.lbfgs().update(grad, state, w, value=value, grad=grad, value_fn=cost)
+        updates, state = lbfgs.update(grad, state, w, value=value, grad=grad, value_fn=cost)
         return w + updates, state
 
-    w, state, steps = valley.start, optax.lbfgs().init(valley.start), 0
+    w, state, steps = valley.start, jax.tree.map(np.asarray, lbfgs.init(valley.start)), 0
     while valley.error(w) > 1e-4:
-        (w, state), steps = step(w, state), steps + 1
+        (w, state), steps = step(w, jax.device_put(state)), steps + 1
     jax.effects_barrier()
-    assert (lbfgs.steps, lbfgs.gradients) == pytest.approx((steps, len(calls)), rel=0.1)
-    assert lbfgs.gradients > 2 * lbfgs.steps
+    assert state[1].needed == (steps, len(calls))
+    assert len(calls) > 2 * steps
+
+
+def test_swinging_through_the_target_does_not_count():
+    watcher = tracked(optax.identity(), abs, 0.1)
+    state = watcher.init(np.float32(1))
+    for error in np.array([1, *[0.01] * 9, 0.5, *[0.01] * 10, 0.5], "f"):
+        _, state = watcher.update(0.0, state, error)
+    assert state[1].reached()
+    assert state[1].needed.steps == 11
 
 
 def test_tables_plots_and_names(problem):

@@ -59,15 +59,19 @@ def test_cost_draws_the_gap_on_the_exact_curve(runs, exact):
     _, given = pyplot.subplots()
     ax = plot.cost({AWKWARD: runs[300], "fast": runs[-1]}, exact, ax=given)
     assert ax is given
-    assert legend(ax) == [AWKWARD, "fast (diverged)", "exact"]
+    assert legend(ax) == [AWKWARD, "fast (diverged)", "exact descent"]
     run, _, theory, _ = ax.lines
     np.testing.assert_allclose(run.get_ydata(), runs[300].history.cost - 1 / 36, rtol=1e-4)
     np.testing.assert_allclose(theory.get_xydata(), run.get_xydata(), rtol=1e-3)
 
 
+def test_the_exact_curve_can_be_left_out(runs, exact):
+    assert len(plot.cost(runs[0], exact, theory=False).lines) == 1
+
+
 def test_cost_stays_readable_with_a_thousand_lanes(runs, exact):
     ax, diverged = plot.cost(runs, exact), (runs.status == Status.DIVERGED).sum()
-    assert legend(ax) == [f"{diverged} diverged or non-finite", "exact"]
+    assert legend(ax) == [f"{diverged} diverged or non-finite", "exact descent"]
     assert [len(c.get_paths()) for c in ax.collections] == [diverged, 1000 - diverged]
     assert 1.5 < ax.get_ylim()[1] < 1e4
 

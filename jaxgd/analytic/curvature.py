@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from jaxgd.core.inputs import as_data, as_params
+from jaxgd.analytic.binding import bound
+from jaxgd.core.inputs import as_params
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.vectors import flatten, norm, unflatten
 
@@ -23,7 +24,7 @@ def sharpness(cost: Callable[..., Any], params: Any, *data: Any) -> jax.Array:
 
     It takes 60 Hessian-vector products, and approaches the true value from below.
     """
-    params, data = as_params(params), as_data(cost, data)
+    (cost, data), params = bound(cost, data), as_params(params)
     w = flatten(params)
     gradient = jax.grad(lambda w: cost(unflatten(w, params), *data))
     return extreme_eigenvalues(hessian_operator(gradient, w), w)[1]

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.analytic.binding import bound
 from jaxgd.analytic.quadratics import quadratic, refusal
 from jaxgd.analytic.reduction import Reduction, derivatives, value_and_gradient
 from jaxgd.analytic.theory import Quadratic
-from jaxgd.core.inputs import as_data, as_params, stage_cost, with_checked_keywords
+from jaxgd.core.inputs import as_params, stage_cost
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, norm, size, unflatten
@@ -90,8 +91,7 @@ def problem(
         ValueError: The minimizer is missing, is the start, or has a lower cost next to it.
     """
     name = str(name or getattr(getattr(cost, "func", cost), "__name__", "cost"))
-    cost, start = with_checked_keywords(cost), jax.tree.map(jnp.array, as_params(start))
-    data = as_data(cost, data)
+    (cost, data), start = bound(cost, data), jax.tree.map(jnp.array, as_params(start))
     staged = _staged(cost, start, data)
     reason, minimum = refusal(staged, start), np.nan
     if minimizer is not None:

@@ -7,16 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.analytic.binding import bound
 from jaxgd.analytic.proof import obstacle
 from jaxgd.analytic.reduction import MOST_PARAMETERS, reduce, value_and_gradient
 from jaxgd.analytic.theory import Quadratic
-from jaxgd.core.inputs import (
-    as_data,
-    as_params,
-    parameter_inputs,
-    stage_cost,
-    with_checked_keywords,
-)
+from jaxgd.core.inputs import as_params, parameter_inputs, stage_cost
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, is_complex, size, unflatten
@@ -29,8 +24,7 @@ def quadratic(cost: Callable[..., Any], start: Any, *data: Any) -> Quadratic:
     Raises:
         ValueError: The cost's jaxpr does not prove it quadratic, or it has no minimum.
     """
-    cost, start = with_checked_keywords(cost), as_params(start)
-    data = as_data(cost, data)
+    (cost, data), start = bound(cost, data), as_params(start)
     staged = stage_cost(lambda params, data: (cost(params, *data), {}), start, data)
     if reason := refusal(staged, start):
         raise ValueError(reason)

@@ -106,6 +106,9 @@ class Comparison:
     def _shown(self) -> tuple[str, dict[str, list[str]]]:
         """A title and a narrow table."""
 
+        def missed(error: float) -> str:
+            return f"ended at {error:.1e}" if error < np.inf else "failed"
+
         def beside(measured: float, predicted: float, form: str) -> str:
             shown = format(measured, form) if np.isfinite(measured) else "-"
             return shown + ("" if np.isnan(predicted) else f" ({predicted:{form}})")
@@ -113,9 +116,7 @@ class Comparison:
         return f"{self.problem_name}: to a relative error of {self.target:g}", {
             "optimizer": [s.name for s in self],
             "steps (exact)": [
-                beside(s.steps, s.predicted_steps, ",.0f")
-                if s.reached
-                else f"ended at {s.error:.1e}"
+                beside(s.steps, s.predicted_steps, ",.0f") if s.reached else missed(s.error)
                 for s in self
             ],
             "gradients": [beside(s.gradients, np.nan, ",.0f") for s in self],

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.core.inputs import as_data
+from jaxgd.analytic.binding import bound
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.vectors import map_rows, unflatten
 from jaxgd.plot import style
@@ -36,7 +36,7 @@ def paths(cost: Callable[..., Any], runs: Runs, *data: Any, ax: Any = None) -> A
     ]
     low, high = _frame(lines, [trace.failed for trace in traces])
     ax = style.axes(ax)
-    _contours(ax, cost, fit.params, as_data(cost, data), low, high)
+    _contours(ax, *bound(cost, data), fit.params, low, high)
     style.draw_lines(ax, traces, [_until_outside(line, low, high) for line in lines], marks=100)
     starts = np.unique([line[0] for line in lines], axis=0)
     ax.plot(*starts.T, "o", color="white", mec="black", label="start")
@@ -76,7 +76,7 @@ def _until_outside(line: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.nd
     return line[: outside[0] + 1] if len(outside) else line
 
 
-def _contours(ax: Any, cost: Any, like: Any, data: Any, low: Any, high: Any) -> None:
+def _contours(ax: Any, cost: Any, data: Any, like: Any, low: Any, high: Any) -> None:
     xs, ys = np.linspace(low, high, _POINTS).T
     points = np.stack(np.meshgrid(xs, ys), -1).reshape(-1, 2)
     each = 8 * sum(leaf.size for leaf in jax.tree.leaves(data))

@@ -19,6 +19,7 @@ def cost(
     exact: Quadratic | Problem | None = None,
     *,
     metric: str = "cost",
+    theory: bool = True,
     ax: Any = None,
     **settings: Any,
 ) -> Any:
@@ -28,6 +29,7 @@ def cost(
         exact: Draws the gap above its minimum. If it is quadratic, dots mark the exact curve of
             `optax.sgd` from its start, at each run's settings.
         metric: Draws this entry of the history in place of the cost.
+        theory: False leaves out the exact curve, as for another optimizer or other starts.
         **settings: `learning_rate`, `momentum` or `nesterov` for the exact curve, where the run
             does not know them, as with a ready optimizer.
     """
@@ -50,7 +52,7 @@ def cost(
     far = 1e6 * max(abs(low), abs(high))
     lines = [np.c_[t.step, np.clip(v, -far, far)] for t, v in zip(traces, values, strict=True)]
     style.draw_lines(ax, traces, lines)
-    if gaps and quadratic is not None:
+    if gaps and theory and quadratic is not None:
         _exact_curves(ax, quadratic, traces, lines, settings, far)
     ends = [trace.step.max(initial=0) for trace in traces if not trace.failed]
     if ends and max(ends) > max(1000, 30 * min(ends)):
@@ -99,7 +101,7 @@ def _exact_curves(
     if len(traces) > style.MOST_NAMED:
         sound = np.flatnonzero([not trace.failed for trace in traces])
         chosen = np.unique(sound[np.linspace(0, len(sound) - 1, min(6, len(sound))).astype(int)])
-    label, first = "exact", exact.gap(jax.device_get(exact.start))
+    label, first = "exact descent", exact.gap(jax.device_get(exact.start))
     for trace, line in ((traces[i], lines[i]) for i in chosen):
         own = {name: trace.settings[name] for name in _SGD if name in trace.settings} | given
         if "learning_rate" not in own or not len(line):
@@ -109,7 +111,8 @@ def _exact_curves(
         ):
             raise ValueError(
                 f"The run starts {line[0, 1]:.6g} above the minimum, but exact starts {first:.6g} "
-                "above it. Make exact from the run's own cost, start and data."
+                "above it. Make exact from the run's own cost, start and data. With minibatches "
+                "or random starts, pass theory=False."
             )
         gap = exact.gap(exact.descent(exact.start, steps=trace.step, **own))
         ax.plot(trace.step, np.clip(gap, None, far), ":", color="black", label=label, zorder=3)

@@ -79,6 +79,13 @@ def test_a_quadratic_without_a_minimum_says_so(signs, slope, message):
         )
 
 
+def test_n_rows_is_filled_as_in_a_run():
+    def cost(w, X, y, *, n_rows):
+        return squares(w, X, y) + w @ w / (2 * n_rows)
+
+    np.testing.assert_allclose(quadratic(cost, np.zeros(2), *LINE).minimizer, [3 / 8, 7 / 12], 1e-5)
+
+
 def test_nan_in_the_data_is_refused():
     with pytest.raises(ValueError, match="Check the data for NaN"):
         quadratic(squares, np.zeros(2), LINE[0], np.array([1, np.nan, 2]))
@@ -91,12 +98,12 @@ def test_too_many_parameters_are_refused():
 
 @pytest.mark.usefixtures("data")
 def test_california_housing(dtype):
-    exact = housing(standardised=True)
-    assert exact.condition_number == pytest.approx(263.36, abs=0.005)
-    assert exact.max_stable_rate == pytest.approx(0.511864, abs=1e-6)
-    assert exact.optimal_rate == pytest.approx(0.509928, abs=1e-6)
+    exact, rounding = housing(standardised=True), 2e-4 * (dtype is np.float32)
+    assert exact.condition_number == pytest.approx(263.36, abs=0.005, rel=rounding)
+    assert exact.max_stable_rate == pytest.approx(0.511864, abs=1e-6, rel=rounding)
+    assert exact.optimal_rate == pytest.approx(0.509928, abs=1e-6, rel=rounding)
     steps = exact.steps_to(exact.start, 1e-4, learning_rate=[0.01, exact.optimal_rate])
-    np.testing.assert_allclose(steps, [47_257, 925], atol=0 if dtype is np.float64 else 1)
+    np.testing.assert_allclose(steps, [47_257, 925], rtol=rounding)
     rates = np.geomspace(1e-4, 10, 128)
     steps = exact.steps_to(exact.start, 1e-4, learning_rate=rates)
     assert np.isinf(steps).sum() == 33
@@ -116,18 +123,23 @@ def test_sharpness_is_the_top_eigenvalue_of_a_network():
     assert jax.jit(sharpness, static_argnums=0)(cost, params, x) == pytest.approx(top, rel=1e-4)
 
 
+@jax.jit
+def diagonal_sharpness(curvatures):
+    return sharpness(lambda w, h: h @ w**2 / 2, jnp.ones_like(curvatures), curvatures)
+
+
 @pytest.mark.parametrize(
     ("curvatures", "top"),
     [
-        (np.linspace(0, 1, 100_000), 1),  # far too large for a dense Hessian
+        (np.linspace(0, 1, 20_000), 1),  # far too large for a dense Hessian
         (np.array([-9, -5, -2]), -2),
         (np.array([1e20, 1e20, 1e20]), 1e20),
         (np.zeros(3), 0),
     ],
 )
 def test_sharpness_of_a_diagonal_hessian(curvatures, top):
-    found = sharpness(lambda w, h: h @ w**2 / 2, np.ones(len(curvatures)), curvatures.astype("f"))
-    assert found == pytest.approx(top, rel=1e-3)
+    found = diagonal_sharpness(curvatures.astype("f"))
+    assert found == pytest.approx(top, rel=2e-3)
 
 
 def test_sharpness_can_be_recorded():

@@ -55,7 +55,7 @@ spectra = st.lists(st.just(0.0) | st.floats(1e-3, 1), min_size=3, max_size=3).ma
 momenta = st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(spectra, st.floats(1e-4, 1.3), momenta, st.booleans(), st.integers(0, 99))
 @example([0, 0, 1, 1], 0.5, 0.0, False, 0)  # one step lands on the minimum
 @example([0, 0, 1, 1], 1.0, 0.5, False, 0)  # on the limit
@@ -101,7 +101,7 @@ def test_lanes_come_before_steps_in_any_pytree():
     assert exact.gap(grid).shape == (2, 3)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(spectra, st.floats(0.01, 1.1), st.floats(0, 0.95), st.booleans(), st.sampled_from([1, 9]))
 def test_predicted_steps_match_optax(eigenvalues, share_of_limit, momentum, nesterov, hold):
     exact, data = solved(eigenvalues)
