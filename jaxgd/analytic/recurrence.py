@@ -79,7 +79,7 @@ def first_within(modes: Recurrence, parts: np.ndarray, target: float, hold: int)
     width = 2
     while len(searching):
         # A window of steps is searched one by one, since an error that rings can dip anywhere.
-        width = max(1, min(2 * width, _VALUES_AT_ONCE // parts[searching].size))
+        width = max(2, min(2 * width, _VALUES_AT_ONCE // parts[searching].size))
         own, start = modes.at(searching), parts[searching, None]
         steps = t[searching, None] + np.arange(width + hold - 1)
         left = own.at(np.s_[:, None]).remaining(steps[..., None])
@@ -88,7 +88,9 @@ def first_within(modes: Recurrence, parts: np.ndarray, target: float, hold: int)
         hits = within.all(-1)
         hit = hits.any(1)
         found[searching[hit]] = t[searching[hit]] + hits[hit].argmax(1)
-        t[searching] += width - 1 + _safe_leap(own, squares[:, width - 1], target)
+        even = (width - 1 - steps[:, width - 1] % 2).astype(int)
+        leap = _safe_leap(own, squares[np.arange(len(even)), even], target)
+        t[searching] += np.maximum(width, even + leap)
         searching = searching[~hit & (t[searching] < 2**52)]
     return found
 
@@ -96,8 +98,8 @@ def first_within(modes: Recurrence, parts: np.ndarray, target: float, hold: int)
 def _safe_leap(modes: Recurrence, squares: np.ndarray, target: float) -> np.ndarray:
     """A number of steps, at least one, within which the error cannot fall to the target.
 
-    With real roots, an error never falls faster than its larger root. By Jensen's inequality the
-    sum of such errors never falls faster than at their mean rate.
+    With real roots, an error never falls faster than its larger root, counting from an even step.
+    By Jensen's inequality the sum of such errors never falls faster than at their mean rate.
     """
     squares = np.where(modes.rings | np.isinf(modes.decay), 0, squares)
     total = squares.sum(1)

@@ -113,6 +113,14 @@ def test_predicted_steps_match_optax(eigenvalues, share_of_limit, momentum, nest
     assert predicted == np.argmax(held) if any(held) else predicted >= len(held)
 
 
+def test_predicted_steps_for_nesterov_next_to_its_limit():
+    exact = quadratic(lambda w: w**2 / 2, 1.0)
+    rates = exact.stability_limit(0.9, True) * np.linspace(0.99, 0.999, 20)
+    method = {"learning_rate": rates, "momentum": 0.9, "nesterov": True}
+    within = abs(exact.descent(1.0, steps=np.arange(4000), **method)) <= 0.01
+    np.testing.assert_array_equal(exact.steps_to(1.0, 0.01, **method), within.argmax(1))
+
+
 def test_predicted_steps_are_quick_however_many():
     exact = quadratic(lambda w: w**2 / 2, 1.0)
     steps = exact.steps_to(1.0, 1e-4, learning_rate=[1e-12, 2 - 2.0**-30, 1, 2, 3])
