@@ -41,8 +41,6 @@ class Layout:
 
 def layout_of_run(inputs: Any, saving: bool) -> Layout:
     """A single run goes where its data are. Processes that share a folder must keep in step."""
-    if jax.device_count() == 1:
-        return Layout()
     mesh = _mesh(_arrays(inputs))
     together = jax.process_count() > 1 and (saving or (mesh is not None and mesh.is_multi_process))
     return Layout(mesh, team=Team(together))
@@ -78,6 +76,11 @@ def team_of(devices: Sequence[Any] | None) -> Team:
         raise TypeError(
             f"devices is a list of distinct devices, as in jax.devices()[:2], not {devices!r:.60}."
         )
+    if others := {device.platform for device in devices} - {jax.default_backend()}:
+        raise ValueError(
+            f"devices must be of JAX's default platform, {jax.default_backend()}. To run on a "
+            f"{others.pop()}, set JAX_PLATFORMS or use jax.default_device."
+        )
     together = any(device.process_index != jax.process_index() for device in devices)
     counts = np.bincount([d.process_index for d in devices], minlength=jax.process_count())
     if together and counts.min() != counts.max():
@@ -91,14 +94,18 @@ def automatic(tree: Any) -> Any:
     `jax.make_mesh` gives explicit axes, over which JAX differentiates only under `jax.set_mesh`.
     """
 
-    def convert(leaf: Any) -> Any:
-        sharding: Any = leaf.sharding if _is_concrete(leaf) else None
-        if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
-            return leaf
-        mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
-        return jax.device_put(leaf, NamedSharding(mesh, sharding.spec))
+    def is_explicit(leaf: Any) -> bool:
+        return _is_concrete(leaf) and bool(jax.typeof(leaf).sharding.mesh.explicit_axes)
 
-    return tree if jax.device_count() == 1 or _mesh_is_set() else jax.tree.map(convert, tree)
+    def convert(leaf: Any) -> Any:
+        if not is_explicit(leaf):
+            return leaf
+        mesh, spec = leaf.sharding.mesh, leaf.sharding.spec
+        mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        return jax.device_put(leaf, NamedSharding(mesh, spec))
+
+    needed = any(map(is_explicit, jax.tree.leaves(tree))) and not _mesh_is_set()
+    return jax.tree.map(convert, tree) if needed else tree
 
 
 def _mesh_is_set() -> bool:
@@ -117,8 +124,8 @@ def _mesh(arrays: list[jax.Array]) -> Any:
     """The mesh that the user has set, or else the one that the arrays are on, or None."""
     if _mesh_is_set():
         return jax.sharding.get_mesh()
-    shardings = (array.sharding for array in arrays if len(array.sharding.device_set) > 1)
-    meshes = {sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)}
+    meshes: set[Any] = {getattr(array.sharding, "mesh", None) for array in arrays}
+    meshes = {mesh for mesh in meshes if mesh is not None and mesh.axis_names}
     if len(meshes) > 1 and any(mesh.explicit_axes for mesh in meshes):
         raise ValueError(
             "A function closes over an array whose sharding is explicit. Make the call inside "

@@ -13,6 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from jaxgd.core.staging import Staged, structure
+from jaxgd.core.vectors import shapes
 from jaxgd.descent import functions
 from jaxgd.descent.call import Call
 from jaxgd.descent.plan import Plan, plan
@@ -59,12 +60,13 @@ def differences(old: Identity, new: Identity) -> list[str]:
 
 def _parts(call: Call, planned: Plan) -> list[dict[str, Any]]:
     options, settings = call.options, planned.settings
-    automatic = planned.task.adaptive  # then the rate is measured, and so depends on rounding
-    task = planned.task
-    if planned.path != "loop":  # and so does what a fast path computes
-        rate = 1.0 if automatic else options.learning_rate
-        plain = dataclasses.replace(options, fast=False, history=False, learning_rate=rate)
-        task = plan(dataclasses.replace(call, options=plain)).task
+    automatic = planned.task.adaptive
+    # Planned afresh on bare shapes: sharding shows in a trace, and what a fast path or an automatic
+    # rate computes from the data depends on rounding.
+    rate = 1.0 if automatic else options.learning_rate
+    plain = dataclasses.replace(options, fast=False, history=False, learning_rate=rate)
+    call = dataclasses.replace(call, data=shapes(call.data), options=plain)
+    task = plan(call).task
     # Staged without the optimizer's settings, so that a new optimizer is not called a new cost.
     own = {name: settings[name] for name in ("seed", *call.routes.cost.values())}
     rows = next((len(leaf) for leaf in jax.tree.leaves(call.data) if leaf.shape), 0)

@@ -17,7 +17,6 @@ from jaxgd.descent.checkpoints.records import OR_CONTINUE
 from jaxgd.descent.hosts import Team
 
 _DEFAULT_SECONDS, _DEFAULT_SHARE = 60.0, 0.01
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 Work = TypeVar("Work")
 
@@ -73,7 +72,7 @@ class _Keeper(Generic[Work]):
         if checkpoint is not None and self._resume(checkpoint, scope):
             return self.job.work(), False
         try:
-            with self.signals.deferred():
+            with self.signals.deferred(signal.SIGINT, *[signal.SIGTERM] * bool(self.folder)):
                 self.job.run(self._pause)
                 work = self._save(finished=True)
                 self._heed(work, self.team.most(self.signals.caught)[0])
@@ -165,9 +164,9 @@ class _Signals:
         self.handlers: dict[int, Any] = {}
 
     @contextlib.contextmanager
-    def deferred(self) -> Iterator[None]:
+    def deferred(self, *wanted: int) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
-            heeded = [s for s in _SIGNALS if signal.getsignal(s) not in (None, signal.SIG_IGN)]
+            heeded = [s for s in wanted if signal.getsignal(s) not in (None, signal.SIG_IGN)]
             self.handlers = {number: signal.signal(number, self._note) for number in heeded}
         try:
             yield
