@@ -1,9 +1,15 @@
-"""What the tests of checkpoints share."""
+"""What the tests of checkpoints, devices and hosts share."""
 
 import contextlib
 import itertools
+import os
 import shutil
+import subprocess
+from pathlib import Path
 from unittest import mock
+
+import jax
+from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd.descent import driver
 from jaxgd.descent.checkpoints.folder import Folder
@@ -49,3 +55,22 @@ def folders_left_by_kills(run, root, chunk):
 
 def no_steps():
     return mock.patch.object(driver.Driver, "_advance", side_effect=AssertionError("it ran"))
+
+
+def assert_close(runs, expected):
+    """The same verdicts, and the same numbers up to rounding."""
+    assert_array_equal(runs.status, expected.status)
+    assert_array_equal(runs.steps, expected.steps)
+    assert_allclose(runs.history.cost, expected.history.cost, rtol=2e-3)
+    for ours, theirs in zip(*map(jax.tree.leaves, (runs.params, expected.params)), strict=True):
+        assert_allclose(ours, theirs, atol=2e-3)
+
+
+def child(devices, cache):
+    """Arguments for `subprocess`: a child on CPU devices, which keeps its compiles in `cache`."""
+    environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    environment = {"JAX_COMPILATION_CACHE_DIR": str(cache), **environment}
+    environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_PLATFORMS": "cpu"}
+    environment |= {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return {"cwd": Path(__file__).parents[1], "env": environment, **output}
