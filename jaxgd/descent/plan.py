@@ -210,8 +210,9 @@ def _rows(call: Call) -> int:
     size = call.options.batch_size
     if size is not None and (not rows or set(lengths.values()) != {rows}):
         found = ", ".join(f"{name} has {length or 'no'} rows" for name, length in lengths.items())
+        found = found or "there are no data"
         raise ValueError(
-            f"batch_size slices every data array on its first axis, but {found or 'none came'}. "
+            f"batch_size slices every data array on its first axis, but {found}. "
             "Pass arrays of equal length, and bind anything else with functools.partial."
         )
     if size is not None and size > rows and not call.options.replace:

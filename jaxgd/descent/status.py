@@ -22,6 +22,9 @@ class Status(enum.IntEnum):
     PRUNED = 6
     """Stopped because other settings did better."""
 
+    def __str__(self) -> str:
+        return self.name
+
 
 # Two more codes exist only while a run is under way.
 RUNNING = -1
