@@ -20,7 +20,7 @@ exact
 # answer on the way.
 
 # %%
-rates = np.geomspace(5e-3, 2, 1000)
+rates = np.geomspace(0.02, 2, 1000)
 runs = jaxgd.sweep(
     problem.cost, problem.start, *problem.data, learning_rate=rates, record={"error": problem.error}
 )
