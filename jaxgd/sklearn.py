@@ -214,23 +214,25 @@ class GradientDescentRegressor(_LinearRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._validated(X, y, sample_weight)
-        (n, d), weights = X.shape, np.ones(len(y)) if weights is None else weights
-        lam = float(penalty(self.alpha, 1).item()) / weights.sum()
-
-        # Zeros pad the data to one of a few shapes, so that a new size rarely compiles again.
-        rows, columns = _padded(n, 256), _padded(d, 16)
-        design, target, penalties = np.zeros((rows, columns)), np.zeros(rows), np.ones(columns)
-        X_mean, X_power = _centre(X, weights, self.fit_intercept, design[:n, :d])
-        y_mean, y_power = _centre(y, weights, self.fit_intercept, target[:n])
-        if not np.isfinite(X_power.sum() + y_power):
+        d, total = X.shape[1], len(y) if weights is None else weights.sum(dtype=float)
+        lam = float(penalty(self.alpha, 1).item()) / total
+        mean, rows = _centred(X, y, weights, self.fit_intercept)
+        powers = np.einsum("ij,ij->j", rows, rows) / total
+        if not np.isfinite(powers).all():
             raise Problem.of(X, y, weights).blame()
 
         # With these, the Hessian has a unit diagonal. The penalty is rescaled to mean the same.
-        X_scale, y_scale = (np.where(p > 0, np.sqrt(p), 1) for p in (X_power + lam, y_power))
-        design[:n, :d] /= X_scale
-        penalties[:d] = lam / X_scale**2
-        coef = self._descend(design, target / y_scale, penalties)[:d] * y_scale / X_scale
-        return self._adopt(Linear(coef, y_mean - X_mean @ coef), X.dtype)
+        powers[:d] += lam
+        scale = np.where(powers > 0, np.sqrt(powers), 1)
+        rows = _condensed(rows, scale * np.sqrt(total))
+
+        # Zeros pad the data to one of a few shapes, so that a new size rarely compiles again.
+        height, width = _padded(len(rows) - 1) + 1, _padded(d)
+        design, target, penalties = np.zeros((height, width)), np.zeros(height), np.ones(width)
+        design[: len(rows), :d], target[: len(rows)] = rows[:, :d], rows[:, d]
+        penalties[:d] = lam / scale[:d] ** 2
+        coef = self._descend(design, target, penalties)[:d] * scale[d] / scale[:d]
+        return self._adopt(Linear(coef, mean[d] - mean[:d] @ coef), X.dtype)
 
     def _descend(self, *data: np.ndarray) -> np.ndarray:
         optimizer = optax.sgd if self.optimizer is None else self.optimizer
@@ -260,25 +262,34 @@ def _cost(coef: jax.Array, X: jax.Array, y: jax.Array, penalties: jax.Array) -> 
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _centre(array: np.ndarray, weights: np.ndarray, centre: bool, out: np.ndarray) -> Any:
-    """Fills `out` with the centred rows, each times the root of its share of the weight.
+def _centred(X: np.ndarray, y: np.ndarray, weights: Any, centre: bool) -> tuple[Any, np.ndarray]:
+    """The means of X and y side by side, or zeros, and the rows about them, times √weight."""
+    rows, mean = np.concatenate([X, y[:, None]], 1, dtype=float), np.zeros(X.shape[1] + 1)
+    share = np.ones(len(y)) if weights is None else weights
+    if centre:
+        origin = rows[share.argmax()].copy()  # which makes a constant column's mean exact
+        rows -= origin
+        offset = share @ rows / share.sum(dtype=float)
+        rows -= offset
+        mean = origin + offset
+    if weights is not None:
+        rows *= np.sqrt(weights, dtype=float)[:, None]
+    return mean, rows
 
-    Returns each column's mean, or zero if not `centre`, and its mean square about that.
-    """
-    share = weights / weights.sum(dtype=float)
-    origin = np.float64(array[weights.argmax()]) * centre  # makes a constant column's mean exact
-    np.subtract(array, origin, out)
-    offset = share @ out * centre
-    out -= offset
-    np.multiply(out.T, np.sqrt(share), out.T)
-    return origin + offset, np.einsum("i...,i...->...", out, out)
+
+def _condensed(rows: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The same least-squares cost as `rows / scale`, in no more rows than there are columns."""
+    if len(rows) <= len(scale):
+        return rows / scale
+    values, vectors = np.linalg.eigh(rows.T @ rows / scale / scale[:, None])
+    return (vectors * np.sqrt(values.clip(0))).T
 
 
 def _variance(y: np.ndarray, weights: Any) -> Any:
     return np.average((y - np.average(y, 0, weights)) ** 2, 0, weights)
 
 
-def _padded(size: int, least: int) -> int:
-    """At most a quarter more than `size`, above `least`."""
+def _padded(size: int) -> int:
+    """At least 16, and above that at most a quarter more than `size`."""
     step = 2 ** max(0, size.bit_length() - 3)
-    return max(least, math.ceil(size / step) * step)
+    return max(16, math.ceil(size / step) * step)

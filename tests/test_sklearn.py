@@ -126,11 +126,11 @@ def test_a_grid_search_over_a_pipeline_matches(estimator):
 
 
 @settings(max_examples=10)
-@given(st.integers(20, 200), st.integers(1, 12), st.booleans(), st.booleans())
+@given(st.integers(8, 200), st.integers(1, 12), st.booleans(), st.booleans())
 def test_descent_lands_on_ridge_from_raw_columns(n, d, intercept, weighted):
     X, y, weights = problem(n, d)
     data = X, 1e6 * y, weights if weighted else None
-    mine = GradientDescentRegressor(3.0, fit_intercept=intercept, tol=1e-10).fit(*data)
+    mine = GradientDescentRegressor(3.0, fit_intercept=intercept, tol=1e-9).fit(*data)
     assert mine.status_ is jaxgd.Status.CONVERGED
     assert_alike(mine, theirs.Ridge(3.0, fit_intercept=intercept).fit(*data), X, rtol=1e-6)
 
@@ -139,6 +139,13 @@ def test_descent_spares_a_constant_column_and_an_offset():
     X = np.c_[1.7e9 + np.arange(5), np.full(5, 0.1)]
     model = GradientDescentRegressor(0).fit(X, [1, 3, 5, 7, 9])
     np.testing.assert_allclose(model.coef_, [2, 0], rtol=1e-4)
+
+
+def test_descent_without_a_penalty_shares_out_a_repeated_column():
+    X, y, _ = problem(d=3)
+    X = np.c_[X, X[:, 0]]
+    mine = GradientDescentRegressor(0, tol=1e-8).fit(X, y)
+    assert_alike(mine, theirs.LinearRegression().fit(X, y), X, rtol=1e-6)
 
 
 def test_descent_warns_when_slow_and_raises_when_it_diverges():

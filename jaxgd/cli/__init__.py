@@ -18,16 +18,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         from jaxgd.cli.commands import run
 
         run(arguments)
-    except KeyboardInterrupt:
-        print("jaxgd: interrupted", file=sys.stderr)
-        return 130
-    except Exception as error:
-        print(f"jaxgd: {_message(error)}", file=sys.stderr)
-        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        # DuckDB wraps Ctrl-C in an error of its own.
+        stopped = isinstance(error, KeyboardInterrupt) or str(error) == "Query interrupted"
+        print(f"jaxgd: {'interrupted' if stopped else _message(error)}", file=sys.stderr)
+        return 130 if stopped else 1
     return 0
 
 
-def _message(error: Exception) -> str:
+def _message(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error) if isinstance(error, _WORDED) else f"{type(error).__name__}: {error}"

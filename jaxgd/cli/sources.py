@@ -115,7 +115,7 @@ def _delimited(database: Any, copy: Path, header: Header, missing: Sequence[str]
     columns = [f"c{i}" for i in range(header.width + 1)]
     file = {"copy": str(copy), "delimiter": header.delimiter, "missing": list(missing)}
     database.execute("SET VARIABLE file = $file", {"file": file})
-    blanked = "if(trim(COLUMNS(*)) IN getvariable('file').missing, '', COLUMNS(*))"
+    blanked = "if(list_contains(getvariable('file').missing, trim(COLUMNS(*))), '', COLUMNS(*))"
     database.execute(f"""
         CREATE VIEW cells AS FROM (
             SELECT row_number() OVER () AS row, {blanked if missing else "*"} FROM read_csv(
