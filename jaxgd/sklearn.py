@@ -290,6 +290,6 @@ def _variance(y: np.ndarray, weights: Any) -> Any:
 
 
 def _padded(size: int) -> int:
-    """At least 16, and above that at most a quarter more than `size`."""
+    """At least 32, and above that at most a quarter more than `size`."""
     step = 2 ** max(0, size.bit_length() - 3)
-    return max(16, math.ceil(size / step) * step)
+    return max(32, math.ceil(size / step) * step)
