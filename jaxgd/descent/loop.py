@@ -4,6 +4,7 @@ Between two checks the loop takes careful steps, which see the cost, or quick on
 and so can be several times faster. If a quick stretch ends in NaN, it is taken again with care.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ from jaxgd.core.vectors import select, size
 from jaxgd.descent import newton
 from jaxgd.descent.batches import Window
 from jaxgd.descent.certificate import certify
+from jaxgd.descent.kernel import WHOLE_LOOP
 from jaxgd.descent.lanes import Lane, Motion, first_lane, judge
 from jaxgd.descent.problem import Problem, Settings
 from jaxgd.descent.schedule import EVERY_STEP_UNTIL, NEVER
 from jaxgd.descent.status import HOPEFUL, RUNNING, Status
-from jaxgd.descent.step import descend
+from jaxgd.descent.step import Point, descend
 from jaxgd.descent.task import Task, each
 
 _BLOCK = 16
@@ -60,6 +62,8 @@ def begin(task: Task, params: Any, states: Any, settings: Settings, place: jax.A
 
 def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
     """Runs to about step `until`, or until a lane is hopeful or only `fewest` are running."""
+    if task.kernel and not task.kernel.suits(len(state.lanes.status)):
+        task = dataclasses.replace(task, kernel=None)
 
     def unfinished(state: State) -> jax.Array:
         status, clock = state.lanes.status, state.clock
@@ -67,14 +71,14 @@ def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
         return due & (jnp.sum(status == RUNNING) > fewest) & ~jnp.any(status == HOPEFUL)
 
     def segment(state: State) -> State:
-        state = _travel(task, state, until)
+        state = travel(task, state, until)
         arrived = state.clock.step == state.clock.stop
         return lax.cond(arrived, lambda state: _inspect(task, state), lambda state: state, state)
 
     return lax.while_loop(unfinished, segment, state)
 
 
-def _travel(task: Task, state: State, until: jax.Array) -> State:
+def travel(task: Task, state: State, until: jax.Array) -> State:
     """Steps towards the next stop."""
     clock, settings, window = state.clock, state.lanes.settings, state.window
     limit = clock.stop
@@ -83,50 +87,69 @@ def _travel(task: Task, state: State, until: jax.Array) -> State:
         limit = jnp.minimum(limit, task.batches.reach(window) - 1)
     block = _block(task, len(state.lanes.status))
 
-    def quick(step: jax.Array, points: Any) -> Any:
-        return each(functools.partial(descend, task, step=step, window=window), points, settings)[0]
+    def quick(step: jax.Array, point: Point, settings: Settings) -> tuple[Point, None]:
+        return descend(task, point, settings, step, window, with_cost=False)[0], None
 
-    def careful(step: jax.Array, carry: Any) -> Any:
-        def move(now: Motion, settings: Settings) -> tuple[Motion, jax.Array]:
-            point, cost = descend(task, now.point, settings, step, window)
-            now = now.seeing(cost, step)
-            moves = jnp.isfinite(now.cost) & (step < limit)
-            return select(moves, now._replace(point=point, step=step + 1), now), now.cost
+    def careful(step: jax.Array, now: Motion, settings: Settings) -> tuple[Motion, Any]:
+        point, cost = descend(task, now.point, settings, step, window)
+        now = now.seeing(cost, step)
+        moves = jnp.isfinite(now.cost) & (step < limit)
+        moved = select(moves, now._replace(point=point, step=step + 1), now)
+        return moved, now.cost if task.every_step else None
 
-        now, costs = carry
-        now, cost = each(move, now, settings)
-        if task.every_step:  # later steps write to the last slot, which is spare
-            slot = jnp.where(step < EVERY_STEP_UNTIL, step, len(task.marks) - 1)
-            costs = lax.dynamic_update_index_in_dim(costs, cost, slot, axis=1)
-        return now, costs
-
-    step, now = clock.step, state.now
+    repeat = _repeat_fused if _in_one_launch(task) else functools.partial(_repeat, block)
+    step, now, costs = clock.step, state.now, state.history["cost"]
     if task.skips_cost:
         end = jnp.where(step < clock.careful_until, step, jnp.minimum(limit - block + 1, until))
-        step, points = _repeat(quick, now.point, step, end, block)
+        step, points, _ = repeat(quick, now.point, settings, None, step, end)
         now = now._replace(point=points, step=now.step + step - clock.step)
-    end = jnp.minimum(limit, until)
-    step, (now, costs) = _repeat(careful, (now, state.history["cost"]), step, end, block)
+    step, now, costs = repeat(careful, now, settings, costs, step, jnp.minimum(limit, until))
     clock = clock._replace(step=jnp.minimum(step, limit))
     return State(state.lanes, now, {**state.history, "cost": costs}, window, clock)
+
+
+def _in_one_launch(task: Task) -> bool:
+    return task.kernel is not None and task.kernel.name == WHOLE_LOOP
 
 
 def _block(task: Task, lanes: int) -> int:
     """A GPU waits for the host at each test of a loop's condition, so short steps go in blocks."""
     short = jax.default_backend() != "cpu" and lanes * task.operations < _SHORT_STEP
-    return _BLOCK if short and not task.optimizer.reads_value else 1
+    return _BLOCK if short and not (task.optimizer.reads_value or _in_one_launch(task)) else 1
 
 
-def _repeat(body: Callable[..., Any], carry: Any, step: Any, end: Any, block: int) -> Any:
-    """Takes whole blocks of steps, as long as one begins before `end`."""
+def _repeat(
+    block: int, move: Callable[..., Any], lanes: Any, settings: Any, costs: Any, step: Any, end: Any
+) -> Any:
+    """Takes whole blocks of steps, as long as one begins before `end`, and notes any costs."""
 
-    def one(_: Any, both: Any) -> Any:
-        return both[0] + 1, body(*both)
+    def one(_: Any, carry: Any) -> Any:
+        step, lanes, costs = carry
+        lanes, cost = each(functools.partial(move, step), lanes, settings)
+        if cost is not None:  # later steps write to the last slot, which is spare
+            slot = jnp.where(step < EVERY_STEP_UNTIL, step, costs.shape[1] - 1)
+            costs = lax.dynamic_update_index_in_dim(costs, cost, slot, axis=1)
+        return step + 1, lanes, costs
 
-    def blockful(both: Any) -> Any:
-        return one(0, both) if block == 1 else lax.fori_loop(0, block, one, both)
+    def blockful(carry: Any) -> Any:
+        return one(0, carry) if block == 1 else lax.fori_loop(0, block, one, carry)
 
-    return lax.while_loop(lambda both: both[0] < end, blockful, (step, carry))
+    return lax.while_loop(lambda carry: carry[0] < end, blockful, (step, lanes, costs))
+
+
+def _repeat_fused(
+    move: Callable[..., Any], lanes: Any, settings: Any, costs: Any, step: Any, end: Any
+) -> Any:
+    """The same steps, in one launch."""
+    from jaxgd.kernels.whole_loop import repeat
+
+    end = jnp.maximum(step, end)
+    lanes, noted = repeat(move, lanes, settings, step, end, EVERY_STEP_UNTIL)
+    if noted is not None:
+        slots, early = jnp.arange(EVERY_STEP_UNTIL)[None], costs[:, :EVERY_STEP_UNTIL]
+        early = jnp.where((step <= slots) & (slots < end), noted, early)
+        costs = costs.at[:, :EVERY_STEP_UNTIL].set(early)
+    return end, lanes, costs
 
 
 def _inspect(task: Task, state: State) -> State:
@@ -136,7 +159,7 @@ def _inspect(task: Task, state: State) -> State:
 
     def look(lane: Lane, now: Motion) -> tuple[Lane, Motion, dict[str, jax.Array]]:
         problem, params = task.at(step, state.window, lane.settings), now.point.params
-        cost, gradient, metrics = problem.evaluate(params, lane.settings, step)
+        cost, gradient, metrics = task.fused(problem).evaluate(params, lane.settings, step)
         now = now.seeing(cost, step)
         judged = judge(task, lane, now, gradient, step)
         entries = _entries(now.cost, metrics, task.record and task.record(params))

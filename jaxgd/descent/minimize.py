@@ -14,6 +14,7 @@ from jaxgd.descent.checkpoints.keeper import carry_out
 from jaxgd.descent.continuing import continued, joined
 from jaxgd.descent.devices import automatic, layout_of_run
 from jaxgd.descent.diagnosis import diagnose, voice_guards
+from jaxgd.descent.fusion import fused
 from jaxgd.descent.options import Options
 from jaxgd.descent.plan import plan
 from jaxgd.descent.progress import progress as progress_bar
@@ -104,6 +105,7 @@ def minimize(
         return joined(start, fit_of(planned, *run_traced(planned)))
 
     layout = layout_of_run((planned.task, planned.start), checkpoint is not None)
+    planned = fused(call, planned, layout, {})
     with progress_bar(progress) as report:
         job = Single(call, planned, start, layout, report)
         fit, interrupted = carry_out(job, layout.team, checkpoint, checkpoint_every)

@@ -46,6 +46,13 @@ class Plan:
         where = divmod(self.first_step * batches.size, batches.rows) if batches else (0, 0)
         return np.array([self.first_step, *where], np.int32)
 
+    @property
+    def reported_path(self) -> str:
+        """With the kernel, which changes how the steps are computed but not what they are."""
+        if self.task.kernel is None:
+            return self.path
+        return f"{self.path}+{self.task.kernel.name}".removeprefix("loop+")
+
     def step_at(self, share: float) -> int:
         return _step_at(share, self.first_step, self.last_step)
 

@@ -95,5 +95,5 @@ def fit_of(plan: Plan, outcome: Outcome, columns: Mapping[str, Any]) -> Fit:
         best_step,
         outcome.state,
         settings["seed"],
-        plan.path,
+        plan.reported_path,
     )

@@ -30,11 +30,16 @@ def first_point(task: Task, params: Any, state: Any, settings: Settings) -> Poin
 
 
 def descend(
-    task: Task, point: Point, settings: Settings, step: jax.Array, window: Window | None
+    task: Task,
+    point: Point,
+    settings: Settings,
+    step: jax.Array,
+    window: Window | None,
+    with_cost: bool = True,
 ) -> tuple[Point, jax.Array]:
-    """The next point, and the cost at this one. All parameters move together."""
+    """The next point, and the cost at this one if it is wanted. All parameters move together."""
     problem = task.at(step, window, settings)
-    cost, gradient, _ = problem.evaluate(point.params, settings, step)
+    cost, gradient, _ = task.fused(problem, with_cost).evaluate(point.params, settings, step)
     updates, state = task.optimizer.update(
         cost, gradient, point.state, point.params, settings, problem, step
     )

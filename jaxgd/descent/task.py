@@ -10,6 +10,7 @@ import jax
 from jaxgd.core.jaxprs import effort
 from jaxgd.core.staging import Staged
 from jaxgd.descent.batches import Batches, Window
+from jaxgd.descent.kernel import Kernel
 from jaxgd.descent.optimizers import Optimizer
 from jaxgd.descent.problem import Problem, Settings
 
@@ -32,6 +33,7 @@ class Task:
     every_step: bool = field(metadata={"static": True})  # early steps write the history as they go
     compensated: bool = field(metadata={"static": True})  # updates carry their rounding onward
     adaptive: bool = field(metadata={"static": True})  # an unstable learning rate is halved
+    kernel: Kernel | None = None
 
     @property
     def converges(self) -> bool:
@@ -50,12 +52,24 @@ class Task:
             3 * effort(cost.program).operations + effort(self.optimizer.update.program).operations
         )
 
+    @property
+    def values(self) -> int:
+        """Roughly how many numbers the cost keeps in memory, for one lane."""
+        values = effort((self.batch_cost or self.problem.cost).program).values
+        if self.kernel is None or self.converges or self.problem.cost.result[1]:
+            return values  # the certificate and the metrics are XLA's
+        return self.kernel.values(values)
+
     def at(self, step: jax.Array, window: Window | None, settings: Settings) -> Problem:
         """The problem as this step sees it."""
         if self.batches is None:
             return self.problem
         batch = self.batches.take(self.problem.data, window, settings, step)
         return dataclasses.replace(self.problem, cost=self.batch_cost, data=batch)
+
+    def fused(self, problem: Problem, with_value: bool = True) -> Problem:
+        """The problem for `evaluate` alone, which a kernel may do faster."""
+        return self.kernel.evaluating(problem, with_value) if self.kernel else problem
 
 
 def each(function: Callable[..., Any], *lanes: Any) -> Any:

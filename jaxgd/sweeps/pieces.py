@@ -37,7 +37,7 @@ def _bytes_per_lane(plan: Plan, devices: int) -> int:
 
     carried = 4 * (3 * count(like) + count(task.optimizer.init.result)) + 64
     entries = count((task.problem.cost.result, task.record and task.record.result))
-    working = effort((task.batch_cost or task.problem.cost).program).values
+    working = task.values
     working += effort(task.record.program).values if task.record else 0
     if task.batches and len(task.batches.seeds) > 1:
         shuffled = task.batches.epochs * task.batches.rows * (not task.batches.replace)

@@ -14,6 +14,7 @@ from jaxgd.descent.checkpoints.identity import Identity, identify
 from jaxgd.descent.devices import Layout, layout_of_lanes
 from jaxgd.descent.diagnosis import voice_guards
 from jaxgd.descent.driver import Driver
+from jaxgd.descent.fusion import fused
 from jaxgd.descent.progress import Report
 from jaxgd.descent.results import history_of
 from jaxgd.descent.status import RUNNING, Status, healthy
@@ -47,11 +48,16 @@ class Runner:
         devices: Sequence[Any] | None,
         report: Report,
     ) -> None:
-        self.call, self.groups, self.frame, self.start = call, groups, frame, start
+        self.call, self.frame, self.start = call, frame, start
         self.keep_params, self.report = keep_params, report
         most = max((len(group.lanes) for group in groups), default=1)
         inputs = [(group.plan.task, group.plan.start) for group in groups]
         self.layouts = [layout_of_lanes(own, most, devices) for own in inputs]
+        halved: dict[int, Any] = {}
+        self.groups = [
+            group._replace(plan=fused(group.call, group.plan, layout, halved))
+            for group, layout in zip(groups, self.layouts, strict=True)
+        ]
         self.copies: dict[tuple[int, Layout], Any] = {}
         self.parts: list[Part] = []  # the lanes that have ended
         if isinstance(start, Sweep):
@@ -190,5 +196,5 @@ class Runner:
             outcome.distance,
         )
         point = (outcome.params, outcome.state) if self.keep_params else (None, None)
-        part = Part(lanes[rows[:real]], summary, history, point, plan.path)
+        part = Part(lanes[rows[:real]], summary, history, point, plan.reported_path)
         return resuming.with_earlier(part, self.start)
