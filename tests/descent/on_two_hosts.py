@@ -27,12 +27,12 @@ def die(root, rank):
     """The second process is killed once the first has saved twice."""
 
     def report(runner, *_):
-        if rank == 1 and (root / "run" / "jaxgd-checkpoint-000002").exists():
+        if rank == 1 and (root / "killed" / "jaxgd-checkpoint-000002").exists():
             os.kill(os.getpid(), signal.SIGKILL)
         runner.pause()
 
     with mock.patch.object(Runner, "_report", report):
-        run(checkpoint=root / "run", checkpoint_every=0)
+        run(checkpoint=root / "killed", checkpoint_every=0)
 
 
 def fits(X, y):
@@ -46,8 +46,8 @@ def fits(X, y):
     }
 
 
-def finish(root, rank):
-    found = {"resumed": run(checkpoint=root / "run")}
+def work(root, rank):
+    found = {}
     terminal = mock.Mock(io.StringIO(), wraps=io.StringIO(), isatty=lambda: True)
     with mock.patch.object(progress, "_QUIET_SECONDS", 0), mock.patch("sys.stderr", terminal):
         found["whole"] = run()
@@ -60,8 +60,8 @@ def finish(root, rank):
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with mock.patch.object(Runner, "_report", interrupt), pytest.raises(jaxgd.Interrupted):
-        run(checkpoint=root / "interrupted")
-    found["interrupted"] = run(checkpoint=root / "interrupted")
+        run(checkpoint=root / "run")
+    found["resumed"] = run(checkpoint=root / "run")
 
     with pytest.raises(ValueError, match="processes differ in their steps"):
         kills.run_sweep(STEPS + rank)
@@ -77,15 +77,14 @@ def finish(root, rank):
 
 
 if __name__ == "__main__":
-    task, address, rank, root = sys.argv[1:]
+    address, rank, root = sys.argv[1:]
     jax.distributed.initialize(
         address,
         2,
         int(rank),
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=10
-        if task == "die"
-        else 100,  # the survivor waits so long to exit
+        heartbeat_timeout_seconds=10,  # a survivor waits this long to exit
     )
-    {"die": die, "finish": finish}[task](Path(root), int(rank))
+    work(Path(root), int(rank))
+    die(Path(root), int(rank))

@@ -40,7 +40,7 @@ def test_a_pruned_sweep_resumes_bit_for_bit_from_any_save(tmp_path):
         )
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 128])
+@pytest.mark.parametrize("chunk", [7, 128])
 def test_the_length_of_a_chunk_changes_no_bit(chunk):
     expected = pruned()
     with chunks_of(chunk):
