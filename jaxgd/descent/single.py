@@ -33,6 +33,8 @@ class Single:
         return identify([(self.call, self.plan)], self.call, function="minimize")
 
     def run(self, pause: Callable[[], None]) -> None:
+        if self.recalled:
+            return
         first, last = self.plan.first_step, self.plan.last_step
         for chunk in self.driver.chunks(self._current(), last):
             self.chunk = chunk
@@ -50,8 +52,9 @@ class Single:
 
     def progress(self) -> Any:
         """A run that has failed keeps its state, from which the failure is explained."""
-        state = fetch(self._current().state)
-        return None if healthy(state.lanes.status[0]) else records.of_loop(state)
+        if self.chunk is None or healthy(fetch(self.chunk.state.lanes.status)[0]):
+            return None
+        return records.of_loop(fetch(self.chunk.state))
 
     def resume(self, result: Record, progress: Any) -> None:
         plan = self.plan

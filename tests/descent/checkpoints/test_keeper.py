@@ -70,6 +70,12 @@ def test_a_finished_run_takes_no_step_and_loads_without_its_cost(saves, expected
     assert names(saves[-1]) == before
 
 
+def test_a_run_killed_before_its_last_save_takes_no_step_either(saves, expected, tmp_path):
+    folder = shutil.copytree(saves[-2], tmp_path / "a")
+    with no_steps():
+        assert all(identical(run(checkpoint=folder), expected) for _ in range(2))
+
+
 def test_the_work_so_far_loads_and_can_be_continued(halfway, expected):
     with pytest.warns(CheckpointWarning, match="has not finished"):
         early = jaxgd.load(halfway)
