@@ -177,3 +177,15 @@ def test_results_show_as_short_tables_with_names_as_text(runs):
     history = runs[0].history._repr_html_()
     assert "<th>_US$ per ^{ or $&lt;i&gt;</th>" in history
     assert "<i>" not in history
+
+
+def test_a_run_that_starts_at_the_minimum_can_be_drawn():
+    problem = line, np.array([2 / 3, 1 / 2]), *DATA
+    ax = plot.cost(jaxgd.minimize(*problem, steps=3), jaxgd.analytic.quadratic(*problem))
+    assert ax.get_ylabel() == "cost above the minimum"
+
+
+def test_ridge_results_show_as_tables():
+    problem = np.c_[np.ones(3), DATA[0]], DATA[1], [1.0, 2.0]
+    assert "<td>[0.375, 0.583333]</td>" in jaxgd.linalg.ridge_path(*problem)._repr_html_()
+    assert "<th>error</th>" in jaxgd.linalg.ridge_cv(*problem)._repr_html_()

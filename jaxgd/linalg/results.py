@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxgd.core.display import html_table
 from jaxgd.core.linear import Linear, brief
 from jaxgd.linalg.backend import Array, namespace
 
@@ -50,6 +51,10 @@ class RidgePath:
         freedom = brief(self.degrees_of_freedom)
         return f"RidgePath(lams={brief(self.lams)}, degrees_of_freedom={freedom})"
 
+    def _repr_html_(self) -> str:
+        columns = {"lam": self.lams, "degrees_of_freedom": self.degrees_of_freedom}
+        return html_table("RidgePath", columns | {"coef": self.coef})
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,6 +76,9 @@ class RidgeCV:
 
     def __repr__(self) -> str:
         return f"RidgeCV(lam={brief(self.lam)}, model={self.model})"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), {"lam": self.lams, "error": self.errors})
 
 
 class Layout(NamedTuple):

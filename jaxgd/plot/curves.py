@@ -106,11 +106,10 @@ def _exact_curves(
         own = {name: trace.settings[name] for name in _SGD if name in trace.settings} | given
         if "learning_rate" not in own or not len(line):
             continue
-        if trace.step[0] == 0 and not np.isclose(
-            line[0, 1], first, 1e-3, 1e-5 * abs(exact.minimum)
-        ):
+        seen = line[0, 1] if trace.step[0] == 0 else np.nan  # also NaN where rounding hides it
+        if abs(seen - first) > 1e-3 * first + 1e-5 * abs(exact.minimum):
             raise ValueError(
-                f"The run starts {line[0, 1]:.6g} above the minimum, but exact starts {first:.6g} "
+                f"The run starts {seen:.6g} above the minimum, but exact starts {first:.6g} "
                 "above it. Make exact from the run's own cost, start and data. With minibatches "
                 "or random starts, pass theory=False."
             )
