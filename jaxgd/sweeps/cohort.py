@@ -20,6 +20,7 @@ from jaxgd.sweeps.pieces import cut
 
 # A smaller batch is a new compile, so it has to save at least this many operations in each step.
 _WORTH_A_COMPILE = {"cpu": 2e5, "gpu": 2e8}
+_SHORT_RUN = 5000  # steps; in a shorter run, each has to save that much more
 _SINGLY_UP_TO = 8  # on a CPU, a batch this small is slower than its lanes one after another
 
 
@@ -71,6 +72,7 @@ class Cohort:
         smaller = 2 ** ((each - 1).bit_length() - 1) if each > 1 else 0
         smaller //= 2 if smaller > 0.75 * each else 1
         worth = _WORTH_A_COMPILE.get(jax.default_backend(), 2e8)
+        worth *= max(1, _SHORT_RUN / max(1, self.plan.last_step - self.plan.first_step))
         return smaller * width if (each - smaller) * self.driver.task.operations >= worth else 0
 
     def _shrink(self, i: int) -> None:
