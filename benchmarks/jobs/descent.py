@@ -121,11 +121,11 @@ def cross_entropy(params, X, y):
     return optax.softmax_cross_entropy_with_integer_labels(network(params, X), y).mean()
 
 
-def network_study(steps):
+def network_study(width, rows, steps):
     """A network, its data, 256 settings of AdamW, and all of those trained by hand."""
-    rng, width = np.random.default_rng(0), 32 if jax.default_backend() == "cpu" else 128
-    X = jnp.array(rng.normal(size=(1256, 32)), "f")
-    y = jnp.argmax(X @ rng.normal(size=(32, 10)) / 2 + rng.gumbel(size=(1256, 10)), 1)
+    rng = np.random.default_rng(0)
+    X = jnp.array(rng.normal(size=(rows + 1000, 32)), "f")
+    y = jnp.argmax(X @ rng.normal(size=(32, 10)) / 2 + rng.gumbel(size=(rows + 1000, 10)), 1)
     start = {
         "hidden": jnp.array(rng.normal(size=(32, width)) / 32**0.5, "f"),
         "bias": jnp.zeros(width),
@@ -136,7 +136,7 @@ def network_study(steps):
         "weight_decay": np.geomspace(0.01, 10, 8),
     }
     settings = [axis.ravel().astype("f") for axis in np.meshgrid(*grid.values(), indexing="ij")]
-    train, validation = (X[:256], y[:256]), (X[256:], y[256:])
+    train, validation = (X[:rows], y[:rows]), (X[rows:], y[rows:])
 
     def score(params):
         return cross_entropy(params, *validation)
@@ -147,21 +147,33 @@ def network_study(steps):
 
     options = {"optimizer": optax.adamw, "steps": steps, "over": grid, "score": score}
     ours = functools.partial(jaxgd.sweep, cross_entropy, start, *train, **options)
-    title = f"network 32-{width}-10 on 256 rows, 256 settings of AdamW, {steps:,} steps"
+    title = f"network 32-{width}-10 on {rows:,} rows, 256 settings of AdamW, {steps:,} steps"
     return title, ours, compiled(jax.vmap(hand), *settings)
+
+
+def network_studies():
+    """Two sizes: fixed costs weigh more in the first."""
+    if jax.default_backend() == "cpu":
+        return (network_study(32, 256, steps) for steps in (400, 1600))
+    return network_study(128, 256, 4000), network_study(256, 1024, 4000)
 
 
 @job("4", "cpu", "gpu")
 def pruned():
-    title, ours, hand = network_study(400 if jax.default_backend() == "cpu" else 4000)
-    peers = {"hand-written, vmapped": lambda: hand().min()}
-    yield Race(f"best {title}", lambda: ours(prune=True).best.score, peers, 4, tolerance=0.01)
+    for title, ours, hand in network_studies():
+        yield Race(
+            f"best {title}",
+            lambda ours=ours: ours(prune=True).best.score,
+            {"hand-written, vmapped": lambda hand=hand: hand().min()},
+            target=4,
+            tolerance=0.01,
+        )
 
 
 @job("5", "cpu", "gpu")
 def unpruned():
-    title, ours, hand = network_study(200 if jax.default_backend() == "cpu" else 2000)
-    yield Race(title, lambda: ours().score, {"hand-written, vmapped": hand}, 1, tolerance=0.01)
+    for title, ours, hand in network_studies():
+        yield Race(title, lambda ours=ours: ours().score, {"hand-written, vmapped": hand}, 1, 0.01)
 
 
 def one_small_run(target):
