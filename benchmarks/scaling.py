@@ -111,7 +111,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("part", choices=["devices", "checkpoints", "here"])
     parser.add_argument("--counts", type=int, nargs="+", default=[1, 2, 4], help="of devices")
-    parser.add_argument("--seconds", type=float, default=90, help="of the run that is saved")
+    parser.add_argument("--seconds", type=float, default=100, help="of the run that is saved")
     parser.add_argument("--width", type=int, default=256, help="of the networks that are saved")
     arguments = parser.parse_args()
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")

@@ -98,12 +98,15 @@ class Driver:
         status = np.where(status < 0, np.int32(Status.MAX_STEPS), status)
         return state._replace(lanes=state.lanes._replace(status=status))
 
-    def finish(self, lanes: Lane) -> Outcome:
-        return fetch(self._call(conclude, (WHOLE, BY_LANE), BY_LANE, lanes))
+    def finish(self, lanes: Lane, evaluate: bool) -> Outcome:
+        return fetch(
+            self._call(_bound(conclude, evaluate=evaluate), (WHOLE, BY_LANE), BY_LANE, lanes)
+        )
 
-    def finish_alone(self, state: State) -> tuple[Outcome, dict[str, Any]]:
+    def finish_alone(self, state: State, evaluate: bool) -> tuple[Outcome, dict[str, Any]]:
         """The outcome and the history of a state's only lane."""
-        return self.layout.home(self._call(_only_outcome, (WHOLE, WHOLE), WHOLE, state))
+        outcome = _bound(_only_outcome, evaluate=evaluate)
+        return self.layout.home(self._call(outcome, (WHOLE, WHOLE), WHOLE, state))
 
     def _advance(self, task: Task, state: State, until: int, fewest: int) -> State:
         # On a CPU a trip to the host is cheap, and a certificate of its own compiles only once.
@@ -119,6 +122,9 @@ class Driver:
     def _call(self, function: Callable[..., Any], specs: Any, result: Any, *rest: Any) -> Any:
         placed = map(self.layout.put, rest, specs[1:])
         return _compiled(function, self.layout, specs, result)(self.task, *placed)
+
+
+_bound = functools.cache(functools.partial)  # the same object each time, so it compiles once
 
 
 @functools.cache
@@ -170,5 +176,7 @@ def _settle(problem: Problem, lanes: Any, tol: Any) -> Any:
     return lanes.status, lanes.watch
 
 
-def _only_outcome(task: Task, state: State) -> Any:
-    return jax.tree.map(lambda leaf: leaf[0], (conclude(task, state.lanes), state.history))
+def _only_outcome(task: Task, state: State, evaluate: bool) -> Any:
+    return jax.tree.map(
+        lambda leaf: leaf[0], (conclude(task, state.lanes, evaluate), state.history)
+    )

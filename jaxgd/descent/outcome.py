@@ -25,11 +25,15 @@ class Outcome(NamedTuple):
     slack: Any  # how far above that minimum the cost may be
 
 
-def conclude(task: Task, lanes: Lane) -> Outcome:
+def conclude(task: Task, lanes: Lane, evaluate: bool = True) -> Outcome:
+    """Without `evaluate`, what would take another pass over some data is NaN."""
+
     def one(lane: Lane) -> Outcome:
         motion, watch, best, status = lane.motion, lane.watch, lane.best, lane.status
         point, cost = (best or motion).point, motion.cost
-        if task.noisy or best:
+        if (task.noisy or best) and not evaluate:
+            cost = jnp.full_like(cost, jnp.nan)
+        elif task.noisy or best:
             cost = task.problem.value(point.params, lane.settings, motion.step)
             status = jnp.where(healthy(status) & ~jnp.isfinite(cost), Status.NON_FINITE, status)
         slack = distance = jnp.zeros(())
@@ -39,6 +43,7 @@ def conclude(task: Task, lanes: Lane) -> Outcome:
             slack = watch.slope * radius(watch.w, watch.origin, task.tol) + rounding
             distance = watch.distance
         score = task.score and task.score(point.params)
+        score = score if evaluate or score is None else jnp.full_like(score, jnp.nan)
         steps = motion.step, best and best.step
         return Outcome(*point[:2], cost, score, status, *steps, lane.settings, distance, slack)
 

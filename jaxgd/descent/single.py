@@ -33,37 +33,35 @@ class Single:
         return identify([(self.call, self.plan)], self.call, function="minimize")
 
     def run(self, pause: Callable[[], None]) -> None:
-        if self.recalled:
-            return
         first, last = self.plan.first_step, self.plan.last_step
         for chunk in self.driver.chunks(self._current(), last):
             self.chunk = chunk
             self.report((chunk.step - first) / max(1, last - first), f"step {chunk.step:,}")
             pause()
 
-    def outcome(self) -> tuple[Outcome, dict[str, Any]]:
-        return self.driver.finish_alone(self.driver.halted(self._current()))
+    def outcome(self, evaluate: bool = True) -> tuple[Outcome, dict[str, Any]]:
+        return self.driver.finish_alone(self.driver.halted(self._current()), evaluate)
 
-    def work(self) -> Fit:
-        return self.recalled or joined(self.start, fit_of(self.plan, *self.outcome()))
+    def work(self, evaluate: bool = True) -> Fit:
+        return self.recalled or joined(self.start, fit_of(self.plan, *self.outcome(evaluate)))
 
     def stored(self, work: Fit) -> Record:
         return {"fit": records.of_fit(work)}
 
-    def progress(self) -> Any:
+    def progress(self, final: Fit | None) -> Any:
         """A run that has failed keeps its state, from which the failure is explained."""
-        if self.chunk is None or healthy(fetch(self.chunk.state.lanes.status)[0]):
+        if final is not None and healthy(final.status):
             return None
-        return records.of_loop(fetch(self.chunk.state))
+        return records.of_loop(fetch(self._current().state))
 
-    def resume(self, result: Record, progress: Any) -> None:
+    def resume(self, record: Record) -> None:
         plan = self.plan
-        if progress is not None:
+        if record["progress"] is not None:
             blank = self.driver.blank(plan.start, plan.settings, plan.place)
-            self.chunk = Chunk.of(records.as_loop(progress, blank))
-        if self.chunk is None or not self.chunk.running.any():
+            self.chunk = Chunk.of(records.as_loop(record["progress"], blank))
+        if record["finished"]:
             like = plan.start.like, plan.task.optimizer.init.result
-            self.recalled = records.as_fit(result["fit"], like)
+            self.recalled = records.as_fit(record["result"]["fit"], like)
 
     def _current(self) -> Chunk:
         if self.chunk is None:

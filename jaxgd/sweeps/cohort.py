@@ -103,17 +103,19 @@ class Cohort:
         for whole, part in zip(*map(jax.tree.leaves, (self.parked, some)), strict=True):
             whole[rows] = part
 
-    def conclude(self, halt: bool = False) -> tuple[Outcome, dict[str, np.ndarray]]:
+    def conclude(
+        self, halt: bool = False, evaluate: bool = True
+    ) -> tuple[Outcome, dict[str, np.ndarray]]:
         """Every lane as of its last check, or with `halt` as if it had ended here."""
         states = (self.driver.halted(chunk) if halt else chunk.state for _, chunk in self.live)
         if self.parked is None:
             state = next(states)
-            return self.driver.finish(state.lanes), fetch(state.history)
+            return self.driver.finish(state.lanes, evaluate), fetch(state.history)
         for (rows, _), state in zip(self.live, states, strict=True):
             self._park(rows, state)
         lanes, history = self.parked
         parts = cut(np.arange(self.size), self.most)
-        outcomes = [self.driver.finish(_rows(lanes, part)) for part in parts]
+        outcomes = [self.driver.finish(_rows(lanes, part), evaluate) for part in parts]
         return jax.tree.map(lambda *all: np.concatenate(all)[: self.size], *outcomes), history
 
     def prune(self, losers: np.ndarray) -> None:

@@ -84,23 +84,24 @@ class Runner:
             self._halve(ranking.setting_numbers(self.frame.grid.settings))
         for i in range(len(self.pieces)):
             self._advance(i, 1)
-            self.parts.append(self._part(i, halt=False))
+            self.parts.append(self._part(i))
             del self.cohorts[i]
 
-    def work(self) -> list[Part]:
+    def work(self, evaluate: bool = True) -> list[Part]:
         """Pieces that are under way end where they are, and those not begun are left out."""
         ended = self._lanes_in(self.parts)
         going = [i for i in self.cohorts if not ended[self._lanes(i)[0]]]
-        return [*self.parts, *(self._part(i, halt=True) for i in going)]
+        return [*self.parts, *(self._part(i, halt=True, evaluate=evaluate) for i in going)]
 
     def stored(self, work: list[Part]) -> Record:
         return {"sweep": stored.of_sweep(work, self.frame)}
 
-    def progress(self) -> Any:
+    def progress(self, final: list[Part] | None) -> Any:
         going = [{**self.pieces[i]._asdict(), **c.saved()} for i, c in self.cohorts.items()]
         return {"rung": self.rung, "pieces": going}
 
-    def resume(self, result: Record, progress: Any) -> None:
+    def resume(self, record: Record) -> None:
+        result, progress = record["result"], record["progress"]
         self.rung = progress["rung"]
         for i, saved in enumerate(progress["pieces"]):
             self.pieces.append(Piece(saved["group"], saved["rows"]))
@@ -175,10 +176,11 @@ class Runner:
         self.report(self.done.mean(), f"piece {i + 1} of {len(self.done)}" * (len(self.done) > 1))
         self.pause()
 
-    def _part(self, i: int, halt: bool) -> Part:
+    def _part(self, i: int, halt: bool = False, evaluate: bool = True) -> Part:
         group, rows = self.pieces[i]
         (lanes, call, plan), real = self.groups[group], len(np.unique(rows))
-        outcome, columns = jax.tree.map(lambda leaf: leaf[:real], self.cohorts[i].conclude(halt))
+        padded = self.cohorts[i].conclude(halt, evaluate)
+        outcome, columns = jax.tree.map(lambda leaf: leaf[:real], padded)
         unstarted = (outcome.status == Status.NON_FINITE) & (outcome.steps == plan.first_step)
         if unstarted.any():
             voice_guards(call, plan, int(rows[unstarted.argmax()]))

@@ -28,8 +28,9 @@ def load(checkpoint: str | os.PathLike[str]) -> Fit | Sweep:
     """The result in a checkpoint folder, without the cost or the data. It writes nothing.
 
     A run that has not finished gives its work so far, in which a lane that was still running has
-    the status `MAX_STEPS`. Dicts, lists, tuples and `Linear` come back as they were, and other
-    pytree classes as named tuples with the same fields.
+    the status `MAX_STEPS`, and a cost or a score that a save does not stop to compute is NaN.
+    Dicts, lists, tuples and `Linear` come back as they were, and other pytree classes as named
+    tuples with the same fields.
     """
     folder = Folder(checkpoint)
     stored, faults = folder.newest()

@@ -36,7 +36,7 @@ def watching():
 
     def spy(function, *how):
         def call(*args):
-            key = function.__name__, *(np.shape(leaf) for leaf in jax.tree.leaves(args))
+            key = repr(function), *(np.shape(leaf) for leaf in jax.tree.leaves(args))
             program = compiled(function, *how)
             result = program(*args)
             if key not in programs:

@@ -29,18 +29,18 @@ class Job(Protocol[Work]):
     def run(self, pause: Callable[[], None]) -> None:
         """Runs to the end, and calls `pause` wherever `progress` would hold all that it knows."""
 
-    def work(self) -> Work:
-        """The result if the run were to stop here. It can still go on."""
+    def work(self, evaluate: bool = True) -> Work:
+        """The result if the run were to stop here. `conclude` explains `evaluate`."""
         ...
 
     def stored(self, work: Work) -> Record:
         """The result in the form that every later release reads."""
         ...
 
-    def progress(self) -> Any:
-        """What else it takes to go on without changing a bit."""
+    def progress(self, final: Work | None) -> Any:
+        """What else it takes to go on without changing a bit. `final` comes with the last save."""
 
-    def resume(self, result: Record, progress: Any) -> None: ...
+    def resume(self, record: Record) -> None: ...
 
 
 def carry_out(job: Job[Work], team: Team, checkpoint: Any, every: Any) -> tuple[Work, bool]:
@@ -65,7 +65,7 @@ class _Keeper(Generic[Work]):
         self.folder: Folder | None = None
         self.due = monotonic() + (_DEFAULT_SECONDS if every is None else every)
         self.signals = _Signals()
-        self.cut_short: list[Work] = []
+        self.heeding = False  # a signal is being delivered, with all processes in step
 
     def carry_out(self, checkpoint: Any, scope: contextlib.ExitStack) -> tuple[Work, bool]:
         self._check_team()
@@ -74,12 +74,12 @@ class _Keeper(Generic[Work]):
         try:
             with self.signals.deferred(signal.SIGINT, *[signal.SIGTERM] * bool(self.folder)):
                 self.job.run(self._pause)
-                work = self._save(finished=True)
-                self._heed(work, self.team.most(self.signals.caught)[0])
+                self._save(work := self.job.work())
+                self._heed(self.team.most(self.signals.caught)[0])
         except KeyboardInterrupt:
-            if not self.cut_short:  # a second Ctrl-C, which waits for nothing
+            if not self.heeding:  # a second Ctrl-C, which waits for nothing
                 raise
-            return self.cut_short[0], True
+            return self.job.work(), True
         return work, False
 
     def _check_team(self) -> None:
@@ -110,7 +110,7 @@ class _Keeper(Generic[Work]):
                 "file system that all of them share."
             )
         if stored:
-            self.job.resume(stored.record["result"], stored.record["progress"])
+            self.job.resume(stored.record)
         return bool(stored and stored.record["finished"])
 
     def _check_identity(self, folder: Folder, record: Record) -> None:
@@ -128,18 +128,20 @@ class _Keeper(Generic[Work]):
         due = self.folder is not None and monotonic() >= self.due
         due, caught = self.team.most(due, self.signals.caught)
         if due or caught:
-            self._heed(self._save(finished=False), caught)
+            self._save(None)
+            self._heed(caught)
 
-    def _save(self, finished: bool) -> Work:
-        began, work = monotonic(), self.job.work()
+    def _save(self, final: Work | None) -> None:
         if self.folder is None:
-            return work
+            return
+        # A pass over all the data can take as long as a third of an epoch: too long for each save.
+        began, work = monotonic(), self.job.work(evaluate=False) if final is None else final
         record = {
             "versions": _versions(),
             "identity": self.identity,
-            "finished": finished,
+            "finished": final is not None,
             "result": self.job.stored(work),
-            "progress": self.job.progress(),
+            "progress": self.job.progress(final),
         }
         with self.team.jointly():
             if self.team.leads:
@@ -147,13 +149,12 @@ class _Keeper(Generic[Work]):
         now = monotonic()
         usual = max(_DEFAULT_SECONDS, (now - began) / _DEFAULT_SHARE)
         self.due = now + (usual if self.every is None else self.every)
-        return work
 
-    def _heed(self, work: Work, caught: float) -> None:
+    def _heed(self, caught: float) -> None:
         if caught:
-            self.cut_short = [work]
+            self.heeding = True
             self.signals.deliver(int(caught))
-            self.cut_short = []
+            self.heeding = False
 
 
 class _Signals:

@@ -80,6 +80,8 @@ def test_the_work_so_far_loads_and_can_be_continued(halfway, expected):
     with pytest.warns(CheckpointWarning, match="has not finished"):
         early = jaxgd.load(halfway)
     assert (early.status, early.steps) == (Status.MAX_STEPS, 940)
+    assert np.isnan(early.cost)
+    np.testing.assert_array_equal(early.history.cost[:512], expected.history.cost[:512])
     options = {"optimizer": optax.adam, "batch_size": 128, "steps": 3 * STEPS - 940}
     fit = jaxgd.minimize(kills.cost, early, kills.X, kills.y, **options)
     np.testing.assert_allclose(fit.params["out"], expected.params["out"], rtol=1e-4, atol=1e-6)
@@ -184,6 +186,8 @@ def test_ctrl_c_saves_before_it_stops(tmp_path, monkeypatch, handler, expected):
     with chunks_of(333), pytest.raises(jaxgd.Interrupted) as caught:
         run(checkpoint=tmp_path)
     assert caught.value.result.steps == steps_saved(tmp_path) == 333
+    stopped = caught.value.result
+    assert stopped.cost == pytest.approx(float(kills.cost(stopped.params, kills.X, kills.y)), 1e-5)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert identical(run(checkpoint=tmp_path), expected)
 
