@@ -39,7 +39,7 @@ def ridge_gradient(w, H, y, lam):
 def descend(fast, dtype):
     def run(cost, start, *data, **options):
         fit = jaxgd.minimize(cost, start, *data, fast=fast, **options)
-        assert (fit.path == "loop") != fast
+        assert fit.path.startswith("quadratic") == fast
         return fit
 
     return run

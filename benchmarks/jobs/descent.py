@@ -176,22 +176,23 @@ def unpruned():
         yield Race(title, lambda ours=ours: ours().score, {"hand-written, vmapped": hand}, 1, 0.01)
 
 
-def one_small_run(target):
+def one_small_run(steps, target, **options):
     X, y = classification(512, 16)
-    start = jnp.zeros(16)
-
-    for steps in (2000, 20_000):  # fast=False, to stand for a cost that no kernel knows
-        yield Race(
-            f"one run of logistic 512×16, {steps:,} steps",
-            lambda n=steps: jaxgd.minimize(logistic, start, X, y, steps=n, fast=False).params,
-            {
-                "optimistix": compiled(
-                    functools.partial(by_optimistix, logistic, steps, 0.01, 0.0), X, y
-                )
-            },
-            target,
-        )
+    start, peer = jnp.zeros(16), functools.partial(by_optimistix, logistic, steps, 0.01, 0.0)
+    return Race(
+        f"one run of logistic 512×16, {steps:,} steps {options or ''}",
+        lambda: jaxgd.minimize(logistic, start, X, y, steps=steps, **options).params,
+        {"optimistix": compiled(peer, X, y)},
+        target,
+    )
 
 
-job("6", "cpu")(functools.partial(one_small_run, 1.5))
-job("7", "gpu")(functools.partial(one_small_run, 4))
+@job("6", "cpu")
+def small_on_a_cpu():
+    return (one_small_run(steps, 1.5) for steps in (2000, 20_000, 200_000))
+
+
+@job("7", "gpu")
+def small_on_a_gpu():
+    yield from (one_small_run(steps, 4) for steps in (2000, 20_000))
+    yield one_small_run(20_000, 4, fast=False)  # as for a cost that no kernel can take

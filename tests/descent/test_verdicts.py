@@ -33,7 +33,7 @@ def run_line(run, fast):
 
     def scaled(start=(0, 0), y=Y, scale=1.0, shift=0.0, **options):
         fit = run(lambda *a: scale * line(*a) + shift, start, X, y, fast=fast, **options)
-        assert (fit.path == "loop") != fast
+        assert fit.path.startswith("quadratic") == fast
         return fit
 
     return scaled
