@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +16,7 @@ import optax
 
 import jaxgd
 from benchmarks.harness import measure, seconds, timed
-from jaxgd.descent.driver import Driver
+from jaxgd.descent.checkpoints.keeper import _Keeper
 
 
 def table(rows, columns):
@@ -81,29 +80,30 @@ def scaling(counts):
 
 
 def checkpoints(duration, width):
-    """Counts all the time outside the loop, which two whole runs would lose in their noise."""
-    run, chunks, stepping = functools.partial(network, width, 32), Driver.chunks, [0.0]
+    """Times the checkpoints' own code, which two whole runs would lose in their noise."""
+    run, spent = functools.partial(network, width, 32), []
 
-    def clocked(*args):
-        began = time.perf_counter()
-        for chunk in chunks(*args):
-            stepping[0] += time.perf_counter() - began
-            yield chunk
-            began = time.perf_counter()
+    def clocked(method):
+        def call(*args):
+            answer, took = timed(lambda: method(*args))
+            spent.append(took)
+            return answer
+
+        return call
 
     run(1)
-    with mock.patch.object(Driver, "chunks", clocked), tempfile.TemporaryDirectory() as folder:
-        _, whole = timed(lambda: run(100))
-        usual, steps = whole - stepping[0], int(100 * duration / stepping[0])
-        stepping[0] = 0.0
+    steps = int(200 * duration / (timed(lambda: run(201))[1] - timed(lambda: run(1))[1]))
+    methods = {name: clocked(getattr(_Keeper, name)) for name in ("__init__", "_resume", "_save")}
+    with mock.patch.multiple(_Keeper, **methods), tempfile.TemporaryDirectory() as folder:
         _, whole = timed(lambda: run(steps, checkpoint=folder))
-        added = whole - stepping[0] - usual
+        added, parts = sum(spent), ", ".join(map(seconds, spent))
         *_, last = sorted(Path(folder).glob("jaxgd-checkpoint-*"))
         size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
         _, again = timed(lambda: run(steps, checkpoint=folder))
     print(f"32 networks of width {width}, {steps:,} steps: {seconds(whole)}")
     print(f"  {int(last.name[-6:])} saves, and a folder of {size / 1e6:.1f} MB")
     print(f"  checkpoints took {seconds(added)}: {added / whole:.2%} of the run, target under 2%")
+    print(f"  the digests, opening the folder, and each save: {parts}")
     print(f"  the same call again returned in {seconds(again)}")
 
 
