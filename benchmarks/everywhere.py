@@ -107,7 +107,34 @@ def survey():
         )
 
 
+def calls():
+    """Each public call, from three rows to a gigabyte."""
+    lams, rates = np.geomspace(1e-3, 1e3, 50), np.geomspace(1e-3, 1, 100)
+    for n, d, dtype in [(3, 2, "float64"), (30_000, 40, "float64"), (2_500_000, 100, "float32")]:
+        X, y = (np.asarray(array, dtype) for array in regression(n, d))
+        problem = squares, np.zeros(d), X, y
+        each = {
+            "minimize": functools.partial(jaxgd.minimize, *problem, optimizer=optax.adam),
+            "sweep": functools.partial(jaxgd.sweep, *problem, learning_rate=rates, steps=300),
+            "ridge": functools.partial(jaxgd.linalg.ridge, X, y, 1.0),
+            "ridge_path": functools.partial(jaxgd.linalg.ridge_path, X, y, lams),
+            "ridge_cv": functools.partial(jaxgd.linalg.ridge_cv, X, y, lams),
+            "quadratic": functools.partial(jaxgd.analytic.quadratic, *problem),
+        }
+        if n < 10**6:
+            known = jaxgd.analytic.problem(*problem)
+            each["compare"] = functools.partial(jaxgd.compare, known, ["descent", "nesterov"])
+        for name, call in each.items():
+            first, second = timed(call)[1], timed(call)[1]
+            print(
+                f"{name} {n:,}×{d} {dtype}: {seconds(second)}, first call {seconds(first)}, "
+                f"{peak_memory(call)}",
+                flush=True,
+            )
+
+
 if __name__ == "__main__":
-    parts = {f.__name__: f for f in (overheads, growth, million_lanes, judging, ctrl_c, survey)}
+    parts = overheads, growth, million_lanes, judging, ctrl_c, survey, calls
+    parts = {part.__name__: part for part in parts}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -155,7 +155,7 @@ def network_studies():
     """Two sizes: fixed costs weigh more in the first."""
     if jax.default_backend() == "cpu":
         return (network_study(32, 256, steps) for steps in (400, 1600))
-    return network_study(128, 256, 4000), network_study(256, 1024, 4000)
+    return network_study(128, 256, 4000), network_study(256, 1024, 2000)
 
 
 @job("4", "cpu", "gpu")
