@@ -85,7 +85,7 @@ def test_the_implicit_derivative_of_the_minimum(float64, monkeypatch, dense_up_t
 
 def test_the_implicit_derivative_of_the_lasso(float64):
     def coef(l1):
-        return jaxgd.minimize(lambda w: jnp.sum((w - X) ** 2) / 2, np.zeros(3), l1=l1).params
+        return jaxgd.minimize(lambda w, x: jnp.sum((w - x) ** 2) / 2, np.zeros(3), X, l1=l1).params
 
     # Soft thresholding: w = max(x - l1, 0).
     np.testing.assert_allclose(jax.jacfwd(coef)(1.5), [0, -1, -1], atol=1e-9)
