@@ -29,10 +29,10 @@ def overheads():
     print(f"the same inside jit: {seconds(warm(jax.jit(lambda: one().params)))}")
     script = (
         "import time, jax, optax; start = time.perf_counter();"
-        "from jaxgd import minimize, sweep, linalg, analytic; print(time.perf_counter() - start)"
+        "from jaxgd import minimize; print(time.perf_counter() - start)"
     )
     imports = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)]
-    print(f"importing, beyond jax and optax: {seconds(np.median(imports))} (target 150 ms)")
+    print(f"importing minimize after jax and optax: {seconds(np.median(imports))} (target 150 ms)")
 
 
 def growth():
@@ -63,14 +63,15 @@ def judging():
         return jnp.sum(curvature * jnp.logaddexp(w - 1, 1 - w))
 
     problem = bowl, jnp.zeros(10**6), jnp.linspace(0.1, 1, 10**6)
-    run = functools.partial(jaxgd.minimize, *problem, learning_rate=0.02)
-    steps = run().steps
-    run(steps=1)
-    judged, unjudged = timed(run)[1], timed(functools.partial(run, steps=steps))[1]
-    print(
-        f"a million parameters, {steps:,} steps: {seconds(judged)} to a verdict of CONVERGED, "
-        f"{seconds(unjudged)} with steps= (target: 10% more)"
-    )
+    run = functools.partial(jaxgd.minimize, *problem)
+    run(learning_rate=1), run(steps=1)
+    for rate in (0.02, 0.002):
+        fit, judged = timed(functools.partial(run, learning_rate=rate))
+        _, unjudged = timed(functools.partial(run, learning_rate=rate, steps=fit.steps))
+        print(
+            f"a million parameters, {fit.steps:,} steps: {seconds(judged)} to CONVERGED, "
+            f"{seconds(unjudged)} with steps= (target: 10% more)"
+        )
 
 
 def ctrl_c():

@@ -21,7 +21,7 @@ from jaxgd.descent.certificate import certify
 from jaxgd.descent.kernel import WHOLE_LOOP
 from jaxgd.descent.lanes import Lane, Motion, first_lane, judge
 from jaxgd.descent.problem import Problem, Settings
-from jaxgd.descent.schedule import EVERY_STEP_UNTIL, NEVER
+from jaxgd.descent.schedule import EVERY_STEP_UNTIL, NEVER, careful_until
 from jaxgd.descent.status import HOPEFUL, RUNNING, Status
 from jaxgd.descent.step import Point, descend
 from jaxgd.descent.task import Task, each
@@ -56,7 +56,7 @@ def begin(task: Task, params: Any, states: Any, settings: Settings, place: jax.A
         for name, entry in entries.items()
     }
     window = task.batches and task.batches.window(epoch, step, offset)
-    clock = Clock(step, step, step, jnp.int32(EVERY_STEP_UNTIL))
+    clock = Clock(step, step, step, jnp.int32(careful_until(task.converges)))
     return State(lanes, lanes.motion, history, window, clock)
 
 
@@ -98,6 +98,7 @@ def travel(task: Task, state: State, until: jax.Array) -> State:
         return moved, now.cost if task.every_step else None
 
     repeat = _repeat_fused if _in_one_launch(task) else functools.partial(_repeat, block)
+    repeat = functools.partial(repeat, careful_until(task.converges))
     step, now, costs = clock.step, state.now, state.history["cost"]
     if task.skips_cost:
         end = jnp.where(step < clock.careful_until, step, jnp.minimum(limit - block + 1, until))
@@ -119,15 +120,22 @@ def _block(task: Task, lanes: int) -> int:
 
 
 def _repeat(
-    block: int, move: Callable[..., Any], lanes: Any, settings: Any, costs: Any, step: Any, end: Any
+    block: int,
+    kept: int,
+    move: Callable[..., Any],
+    lanes: Any,
+    settings: Any,
+    costs: Any,
+    step: Any,
+    end: Any,
 ) -> Any:
-    """Takes whole blocks of steps, as long as one begins before `end`, and notes any costs."""
+    """Takes whole blocks of steps, while one begins before `end`. Notes the first `kept` costs."""
 
     def one(_: Any, carry: Any) -> Any:
         step, lanes, costs = carry
         lanes, cost = each(functools.partial(move, step), lanes, settings)
         if cost is not None:  # later steps write to the last slot, which is spare
-            slot = jnp.where(step < EVERY_STEP_UNTIL, step, costs.shape[1] - 1)
+            slot = jnp.where(step < kept, step, costs.shape[1] - 1)
             costs = lax.dynamic_update_index_in_dim(costs, cost, slot, axis=1)
         return step + 1, lanes, costs
 
@@ -138,7 +146,7 @@ def _repeat(
 
 
 def _repeat_fused(
-    move: Callable[..., Any], lanes: Any, settings: Any, costs: Any, step: Any, end: Any
+    kept: int, move: Callable[..., Any], lanes: Any, settings: Any, costs: Any, step: Any, end: Any
 ) -> Any:
     """The same steps, in one launch."""
     from jaxgd.kernels.whole_loop import repeat
@@ -147,14 +155,14 @@ def _repeat_fused(
     lanes, noted = repeat(move, lanes, settings, step, end, EVERY_STEP_UNTIL)
     if noted is not None:
         slots, early = jnp.arange(EVERY_STEP_UNTIL)[None], costs[:, :EVERY_STEP_UNTIL]
-        early = jnp.where((step <= slots) & (slots < end), noted, early)
+        early = jnp.where((step <= slots) & (slots < jnp.minimum(end, kept)), noted, early)
         costs = costs.at[:, :EVERY_STEP_UNTIL].set(early)
     return end, lanes, costs
 
 
 def _inspect(task: Task, state: State) -> State:
     """At a stop: writes the history if it is a mark, and gives verdicts if it is a check."""
-    step, checked, _, careful_until = state.clock
+    step, checked, _, careful = state.clock
     is_check = jnp.any(task.checks == step)
 
     def look(lane: Lane, now: Motion) -> tuple[Lane, Motion, dict[str, jax.Array]]:
@@ -175,14 +183,14 @@ def _inspect(task: Task, state: State) -> State:
     }
     if task.skips_cost:
         failed = ~jnp.isfinite(lanes.motion.cost) | (lanes.status == Status.NON_FINITE)
-        retake = jnp.any(failed & (state.lanes.status == RUNNING)) & (step > careful_until)
+        retake = jnp.any(failed & (state.lanes.status == RUNNING)) & (step > careful)
         retake &= step > checked
         lanes, now = select(retake, (state.lanes, state.lanes.motion), (lanes, now))
-        careful_until = jnp.where(retake, step, careful_until)
+        careful = jnp.where(retake, step, careful)
         step = jnp.where(retake, checked, step)
     stops = task.checks if task.every_step else jnp.concatenate([task.checks, task.marks])
     stop = jnp.where(stops > step, stops, NEVER).min()
-    clock = Clock(step, jnp.where(is_check, step, checked), stop, careful_until)
+    clock = Clock(step, jnp.where(is_check, step, checked), stop, careful)
     return State(lanes, now, history, state.window, clock)
 
 

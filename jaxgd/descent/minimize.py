@@ -71,7 +71,7 @@ def minimize(
         seed: Drives a start function, the batches and `key`. By default 0.
         has_aux: The cost returns `(cost, metrics)`, and the history keeps the metrics.
         record: Functions of the parameters, by name, whose values the history keeps.
-        history: The steps that the history keeps. True is each of the first 512 and then ever
+        history: The steps that the history keeps. True is every step at first, and then ever
             fewer. False is none.
         score: A function of the parameters that is lower for better ones, as a validation loss is.
         patience: Stop once `score` has not improved for this many steps, and return the best

@@ -280,9 +280,10 @@ def _schedule(call: Call, last: int, has_metrics: bool) -> tuple[np.ndarray, np.
         count = max(2, 2 ** int(np.log2(_MOST_HISTORY / call.lanes)) - 1)
         wanted = np.linspace(first, last, count).astype(int)
     if wanted is True and not has_metrics:
-        return checks, schedule.default_marks(last), True
+        careful = schedule.careful_until(not options.fixed_length)
+        return checks, schedule.default_marks(last, careful), True
     if isinstance(wanted, bool):
-        wanted = schedule.default_marks(last) if wanted else ()
+        wanted = schedule.default_marks(last, schedule.EVERY_STEP_UNTIL) if wanted else ()
     if not isinstance(wanted, Iterable):
         raise TypeError("history is True, False, or the steps to keep, as in range(0, 1001, 50).")
     return checks, schedule.chosen_marks(wanted, first, last), False

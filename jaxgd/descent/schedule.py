@@ -26,10 +26,15 @@ def checks(first: int, last: int, close: bool, extra: tuple[int, ...]) -> np.nda
     return _padded(np.r_[first, early, _LATE, *extra, last], first, last)
 
 
+def careful_until(converges: bool) -> int:
+    """The steps that each see the cost. A run to convergence is mostly long, and gets fewer."""
+    return 128 if converges else EVERY_STEP_UNTIL
+
+
 @functools.lru_cache(maxsize=64)
-def default_marks(last: int) -> np.ndarray:
+def default_marks(last: int, every_step_until: int) -> np.ndarray:
     """Every step at first, so that slot and step agree there, and then the checks."""
-    return _padded(np.r_[:EVERY_STEP_UNTIL, _LATE, last], 0, last)
+    return _padded(np.r_[:every_step_until, _EARLY_CLOSE, _LATE, last], 0, last)
 
 
 def chosen_marks(steps: Iterable[int], first: int, last: int) -> np.ndarray:

@@ -82,7 +82,9 @@ class Cohort:
         while 0 < running <= self._smaller(size):
             size = self._smaller(size)
         if size < len(rows) or (not running and self.parked is not None):
-            singly = size <= _SINGLY_UP_TO * width and jax.default_backend() == "cpu"
+            # Lanes that converge also end at different steps, so going singly pays sooner.
+            most = _SINGLY_UP_TO * width * (2 if self.driver.task.converges else 1)
+            singly = size <= most and jax.default_backend() == "cpu"
             self._deal(i, width if singly else size)
 
     def _deal(self, i: int, size: int) -> None:

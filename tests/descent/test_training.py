@@ -193,3 +193,9 @@ def test_any_optax_optimizer_takes_its_own_steps(optimizer):
         )
         w += updates
     assert_close(fit.params, w, 1e-5)
+
+
+def test_the_history_of_a_run_to_convergence_is_right_at_every_kept_step():
+    history = jaxgd.minimize(lambda w: w**2 / 2, 1).history
+    assert list(history.step[:131]) == [*range(129), 144, 160]
+    np.testing.assert_allclose(history.cost, 0.99 ** (2 * history.step) / 2, rtol=1e-3)
