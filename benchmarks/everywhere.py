@@ -62,16 +62,18 @@ def judging():
     def bowl(w, curvature):
         return jnp.sum(curvature * jnp.logaddexp(w - 1, 1 - w))
 
-    problem = bowl, jnp.zeros(10**6), jnp.linspace(0.1, 1, 10**6)
-    run = functools.partial(jaxgd.minimize, *problem)
-    run(learning_rate=1), run(steps=1)
-    for rate in (0.02, 0.002):
-        fit, judged = timed(functools.partial(run, learning_rate=rate))
-        _, unjudged = timed(functools.partial(run, learning_rate=rate, steps=fit.steps))
+    # In float32 a run to convergence also carries its rounding onward; float64 shows judging alone.
+    for dtype in ("float32", "float64"):
+        jax.config.update("jax_enable_x64", dtype == "float64")
+        run = functools.partial(jaxgd.minimize, bowl, jnp.zeros(10**6), jnp.linspace(0.1, 1, 10**6))
+        run(learning_rate=1), run(steps=1)
+        fit, judged = timed(functools.partial(run, learning_rate=0.005))
+        _, unjudged = timed(functools.partial(run, learning_rate=0.005, steps=fit.steps))
         print(
-            f"a million parameters, {fit.steps:,} steps: {seconds(judged)} to CONVERGED, "
-            f"{seconds(unjudged)} with steps= (target: 10% more)"
+            f"a million parameters in {dtype}, {fit.steps:,} steps: {seconds(judged)} to "
+            f"CONVERGED, {seconds(unjudged)} with steps= (target: 10% more)"
         )
+    jax.config.update("jax_enable_x64", False)
 
 
 def ctrl_c():
