@@ -111,7 +111,7 @@ def minimize(
         fit, interrupted = carry_out(job, layout.team, checkpoint, checkpoint_every)
     if interrupted:
         raise Interrupted(fit)
-    if fit.status is Status.NON_FINITE and fit.steps == planned.first_step:
+    if fit.status is Status.NON_FINITE and planned.may_be_bad_input(fit.steps):
         voice_guards(call, planned, 0)
     if check and not healthy(fit.status):
         raise ConvergenceError(diagnose(call, planned, job.outcome()[0]), fit)

@@ -53,6 +53,10 @@ class Plan:
             return self.path
         return f"{self.path}+{self.task.kernel.name}".removeprefix("loop+")
 
+    def may_be_bad_input(self, failed_at: Any) -> Any:
+        """Bad input shows at the first step, or with minibatches whenever its row is drawn."""
+        return (failed_at == self.first_step) | self.task.noisy
+
     def step_at(self, share: float) -> int:
         return _step_at(share, self.first_step, self.last_step)
 

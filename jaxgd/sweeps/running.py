@@ -181,9 +181,9 @@ class Runner:
         (lanes, call, plan), real = self.groups[group], len(np.unique(rows))
         padded = self.cohorts[i].conclude(halt, evaluate)
         outcome, columns = jax.tree.map(lambda leaf: leaf[:real], padded)
-        unstarted = (outcome.status == Status.NON_FINITE) & (outcome.steps == plan.first_step)
-        if unstarted.any():
-            voice_guards(call, plan, int(rows[unstarted.argmax()]))
+        suspect = (outcome.status == Status.NON_FINITE) & plan.may_be_bad_input(outcome.steps)
+        if suspect.any():
+            voice_guards(call, plan, int(rows[suspect.argmax()]))
         marks = plan.marks[plan.marks <= outcome.steps.max()]
         history = history_of(marks, columns, outcome.steps, plan.first_step)
         summary = Summary(

@@ -148,3 +148,9 @@ def test_batches_need_arrays_of_one_length():
 def test_bad_input_to_the_linear_costs(cost, start, y, words):
     with pytest.raises((TypeError, ValueError), match=words):
         jaxgd.minimize(cost, start, X[:, None], y, steps=1)
+
+
+def test_a_bad_label_is_named_although_a_late_batch_draws_it():
+    features, labels = np.ones((50, 1)), np.r_[np.ones(49), 2]
+    with pytest.raises(ValueError, match="labels must be 0 or 1"):
+        jaxgd.minimize(costs.logistic, Linear.zeros(1), features, labels, batch_size=1, epochs=1)
