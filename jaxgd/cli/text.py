@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgd.core.linear import Linear
 from jaxgd.descent.status import Status
+from jaxgd.plot.style import verdict_name
 from jaxgd.sweeps.results import Sweep
 
 INTERCEPT = "(intercept)"
@@ -16,9 +17,7 @@ _BAR = 24
 
 
 def verdict(status: int) -> str:
-    return (
-        "too slow" if status == Status.MAX_STEPS else Status(status).name.lower().replace("_", " ")
-    )
+    return "too slow" if status == Status.MAX_STEPS else verdict_name(status)
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxgd.linalg.backend import Array, divide
 from jaxgd.linalg.placement import traced_rows
 from jaxgd.linalg.roots import weighted
-from jaxgd.linalg.rows import Rows, stage
+from jaxgd.linalg.rows import Rows, dispatched
 
 
 class Frame(NamedTuple):
@@ -74,7 +74,7 @@ def _placed_equations(
     return _normal_equations(rows, frame, lam)
 
 
-@stage
+@dispatched
 def _normal_equations(rows: Rows, frame: Frame, lam: Array) -> tuple[Array, Array, Array]:
     d, basis, values = rows.d, frame.basis, frame.values
     data = jnp.concatenate([rows.X, rows.y], axis=1)

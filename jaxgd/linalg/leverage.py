@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxgd.linalg.backend import EPS, Array, divide, namespace, squares
-from jaxgd.linalg.rows import Rows, Term, stage
+from jaxgd.linalg.rows import Rows, Term, dispatched
 from jaxgd.linalg.svd import SVD
 from jaxgd.linalg.validation import fold_errors, fold_roots, in_pieces
 
@@ -49,7 +49,7 @@ def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
     return refitted + (by_formula(rows.subset(others)) if rest else np.zeros_like(errors))
 
 
-@stage
+@dispatched
 def _by_formula(rows: Rows, svd: SVD, lams: Array, count: int) -> tuple[Array, Array]:
     """These rows' share of the mean squared errors, and the number of rows in doubt."""
     # If the model can fit every row, every margin at λ = 0 is exactly zero: nothing is in doubt.
@@ -66,7 +66,7 @@ def _by_formula(rows: Rows, svd: SVD, lams: Array, count: int) -> tuple[Array, A
     return sums.reshape(-1, k) / svd.centre.weight, doubt * ~saturated
 
 
-@stage
+@dispatched
 def _trust(rows: Rows, svd: SVD, lams: Array) -> Array:
     formula = _formula(svd, lams, rows.intercept, False)
     return rows.each(lambda *block: formula(*block)[1])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.linalg.backend import EPS, Array, argmax, divide, namespace, squares
-from jaxgd.linalg.rows import Rows, stage
+from jaxgd.linalg.rows import Rows, dispatched
 
 _SAMPLE = 128
 
@@ -50,7 +50,7 @@ def recentred(rows: Rows) -> Rows:
     return replace(rows, origin=_origin(rows)) if rows.intercept else rows
 
 
-@stage
+@dispatched
 def _origin(rows: Rows) -> Array:
     """Near the mean. A constant column's is its value, so that it centres to exactly zero."""
     xp = rows.xp
@@ -74,7 +74,7 @@ def _origin(rows: Rows) -> Array:
     return xp.where(mean**2 <= 4 * variance, 0, mean)
 
 
-@stage
+@dispatched
 def measure(rows: Rows, *, rough: bool = False) -> Moments:
     """The moments, in float64. `rough` asks for a few digits at an accelerator's top speed."""
     if rough:

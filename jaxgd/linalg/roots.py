@@ -19,7 +19,7 @@ from jaxgd.linalg.backend import (
 )
 from jaxgd.linalg.cholesky import factor_and_solve
 from jaxgd.linalg.moments import Centre, Moments, about_the_mean, measure, products
-from jaxgd.linalg.rows import Rows, stage
+from jaxgd.linalg.rows import Rows, dispatched
 from jaxgd.linalg.spectrum import decompose
 
 SMALLEST = 1e-280  # a sum of squares below this may have lost digits to underflow
@@ -53,7 +53,7 @@ def from_moments(rows: Rows, moments: Moments, scored: bool = False) -> Root:
     return otherwise(attempt, lambda: _by_second_pass(rows, moments))
 
 
-@stage
+@dispatched
 def _by_cholesky(moments: Moments, *, precise: bool, scored: bool) -> tuple[Root, Array]:
     centre, gram, cross, spread, sizes = moments
     factor, _, condition = factor_and_solve(gram, sizes, 0.0, cross[:, :0])
@@ -65,7 +65,7 @@ def _by_cholesky(moments: Moments, *, precise: bool, scored: bool) -> tuple[Root
     return Root((factor.scale * factor.lower).T, y, leftover, centre, EPS * condition), good
 
 
-@stage
+@dispatched
 def _by_second_pass(rows: Rows, moments: Moments) -> Root:
     """Measures again along the first pass's eigenvectors, where the Gram matrix is near diagonal.
 
@@ -96,7 +96,7 @@ def _by_second_pass(rows: Rows, moments: Moments) -> Root:
     return Root(X, y, leftover, moments.centre, xp.asarray(EPS))
 
 
-@stage
+@dispatched
 def as_root(rows: Rows) -> Root:
     """Few rows are their own root, once weighted and centred."""
     xp, (X, y, weights) = rows.xp, rows.read()
@@ -139,7 +139,7 @@ def uncentred(root: Root) -> Root:
     return _compress_again(root._replace(X=X, y=y, centre=centre), True)
 
 
-@stage
+@dispatched
 def _stack(roots: Sequence[Root], *, intercept: bool) -> Root:
     xp, d = namespace(roots[0].X), roots[0].X.shape[1]
     X, y, leftovers, centres, errors = zip(*roots, strict=True)

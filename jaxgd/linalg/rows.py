@@ -44,7 +44,7 @@ class Rows:
 
     @property
     def n(self) -> int:
-        """Inside a `stage`, the rows of this shard alone."""
+        """Inside a `dispatched` function, the rows of this shard alone."""
         return self.X.shape[0] if self.chosen is None else len(self.chosen)
 
     @property
@@ -165,7 +165,7 @@ def _add(a: Any, b: Any) -> Any:
     return jax.tree.map(operator.add, a, b)
 
 
-def stage(function: Function) -> Function:
+def dispatched(function: Function) -> Function:
     """Runs `function` directly on NumPy arrays, and compiled on JAX arrays.
 
     On a mesh, each device sees its own rows and a copy of all else. Keyword-only parameters are

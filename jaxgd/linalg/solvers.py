@@ -11,7 +11,7 @@ from jaxgd.linalg.cholesky import factor_and_solve
 from jaxgd.linalg.moments import Moments, measure, recentred
 from jaxgd.linalg.refinement import Estimate, refine
 from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
-from jaxgd.linalg.rows import Rows, stage
+from jaxgd.linalg.rows import Rows, dispatched
 from jaxgd.linalg.svd import SVD, carefully, factorise_rows
 
 Model = tuple[Array, Array]  # coef (..., d, k) and intercept (..., k)
@@ -47,7 +47,7 @@ def solve_path(rows: Rows, lams: Array) -> tuple[tuple[Array, Array, Array], SVD
     return path(svd, lams), svd
 
 
-@stage
+@dispatched
 def path(svd: SVD, lams: Array) -> tuple[Array, Array, Array]:
     """Coefficients, intercepts and the degrees of freedom of the coefficients."""
     coef, powers = svd.coef(lams[:, None, None]), svd.values**2
@@ -68,7 +68,7 @@ def _solve_tall(rows: Rows, lam: Array) -> Model:
     )
 
 
-@stage
+@dispatched
 def _primal(rows: Rows, moments: Moments, lam: Array, *, rough: bool) -> tuple[Model, Array]:
     """Cholesky on the normal equations, refined if they are not well conditioned."""
     xp, centre = rows.xp, moments.centre
@@ -97,7 +97,7 @@ def _primal(rows: Rows, moments: Moments, lam: Array, *, rough: bool) -> tuple[M
     return (end.coef, end.intercept(centre)), good & (end.error <= tolerance) if rough else good
 
 
-@stage
+@dispatched
 def _dual(root: Root, lam: Array, *, precise: bool) -> tuple[Model, Array]:
     """`w = Xᵀ (XXᵀ + λI)⁻¹ y`, for fewer rows than columns."""
     xp, X = namespace(root.X), root.X
@@ -111,7 +111,7 @@ def _dual(root: Root, lam: Array, *, precise: bool) -> tuple[Model, Array]:
     return (coef, root.centre.intercept(coef)), good
 
 
-@stage
+@dispatched
 def polished(rows: Rows, svd: SVD, lam: Array) -> Model:
     """The SVD's solution, refined to the last digit unless it is near enough already."""
     xp, centre, coef = rows.xp, svd.centre, svd.coef(lam)

@@ -18,7 +18,7 @@ from jaxgd.linalg.backend import (
 )
 from jaxgd.linalg.moments import Centre, Moments, measure
 from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
-from jaxgd.linalg.rows import Rows, stage
+from jaxgd.linalg.rows import Rows, dispatched
 
 # A column that others explain to this share of its length is dependent. NIST's Filip has full
 # rank at 1e-10, and the rounding in a root stays near 1e-15.
@@ -73,14 +73,14 @@ def factorise(root: Root, precise: bool) -> SVD:
     return otherwise(_of_root(root, precise=precise), lambda: carefully(root))
 
 
-@stage
+@dispatched
 def _of_moments(moments: Moments, *, precise: bool) -> tuple[SVD, Array]:
     centre, gram, cross, _, sizes = moments
     basis, values, condition, good = _eigen(gram, sizes, centre.rounding(len(gram)), precise)
     return SVD(basis, values, basis.T @ cross / values, centre, EPS * condition), good
 
 
-@stage
+@dispatched
 def _of_root(root: Root, *, precise: bool) -> tuple[SVD, Array]:
     xp, X, (m, d) = namespace(root.X), root.X, root.X.shape
     gram = X.T @ X if m == d else X @ X.T
@@ -103,7 +103,7 @@ def _eigen(gram: Array, sizes: Array, rounding: Array, precise: bool) -> tuple[A
     return xp.array(vectors[:, ::-1]), xp.sqrt(abs(powers[::-1, None])), condition, good
 
 
-@stage
+@dispatched
 def carefully(root: Root) -> SVD:
     """Finds the rank, and keeps its digits, whatever the units of the columns."""
     xp, powers = namespace(root.X), squares(root.X)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxgd.linalg.backend import Array
 from jaxgd.linalg.moments import recentred
 from jaxgd.linalg.roots import Root, compress, merge
-from jaxgd.linalg.rows import Rows, stage
+from jaxgd.linalg.rows import Rows, dispatched
 from jaxgd.linalg.svd import SVD, factorise, times
 
 
@@ -81,7 +81,7 @@ def _splits(
     yield from _splits(right, [merged(rest + left)], merged)
 
 
-@stage
+@dispatched
 def _score(svd: SVD, held: Root, lams: Array) -> Array:
     d, coordinates = len(svd.basis), svd.coordinates(lams[:, None, None])
     apart = (held.centre.origin - svd.centre.origin) + (held.centre.offset - svd.centre.offset)
