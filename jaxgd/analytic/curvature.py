@@ -52,16 +52,17 @@ def extreme_eigenvalues(operator: Operator, like: jax.Array) -> tuple[jax.Array,
     """The lowest and highest eigenvalues, by Lanczos's method in constant memory."""
 
     def extend(carry: Any, _: None) -> Any:
-        q, previous, coupling = carry
+        # `rest` is normalised only after it has been carried over. It can be mere rounding, and
+        # a compiler that computed it twice, for its length and its direction, would get two.
+        rest, previous = carry
+        coupling = norm(rest)
+        q = jnp.where(coupling > 0, rest / coupling, previous)
         rest = operator(q) - coupling * previous
         diagonal = q @ rest
-        rest -= diagonal * q
-        coupling = norm(rest)
-        return (jnp.where(coupling > 0, rest / coupling, q), q, coupling), (diagonal, coupling)
+        return (rest - diagonal * q, q), (diagonal, coupling)
 
-    q = jax.random.normal(jax.random.key(0), like.shape, like.dtype)
-    first = q / norm(q), jnp.zeros_like(q), jnp.zeros((), like.dtype)
-    _, (diagonal, coupling) = lax.scan(extend, first, length=min(2 * q.size, _LANCZOS_STEPS))
-    tridiagonal = jnp.diag(diagonal) + jnp.diag(coupling[:-1], 1) + jnp.diag(coupling[:-1], -1)
+    first = jax.random.normal(jax.random.key(0), like.shape, like.dtype), jnp.zeros_like(like)
+    _, (diagonal, coupling) = lax.scan(extend, first, length=min(2 * like.size, _LANCZOS_STEPS))
+    tridiagonal = jnp.diag(diagonal) + jnp.diag(coupling[1:], 1) + jnp.diag(coupling[1:], -1)
     eigenvalues = jnp.linalg.eigvalsh(tridiagonal)
     return eigenvalues[0], eigenvalues[-1]

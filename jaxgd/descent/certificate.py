@@ -66,7 +66,9 @@ def certify(
     beyond = allowed(bottom + 4 * radius(w, origin, tol) * _ratio(way, norm(way)))
     left, ahead = jax.lax.map(lambda v: pull(v)[0], jnp.stack([bottom, beyond]))
     again, _ = model.solve(jnp.where(faint & (distance > 1), left / scale, 0), noise, reach, faint)
-    near = (distance <= 1) | (faint & ~sloped & (norm(again) >= norm(step) / 2))
+    near = (distance <= jnp.maximum(1, 8 * eps / tol)) | (
+        faint & ~sloped & (norm(again) >= norm(step) / 2)
+    )
 
     # No minimum lies on a slope that goes on, or on a shelf that the cost only flattened out onto.
     goes_on = ahead @ way < -noise * norm(way * scale)

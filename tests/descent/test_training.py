@@ -177,7 +177,8 @@ def test_an_equinox_model_trains():
 
     fit = jaxgd.minimize(cost, params, X, y, optimizer=optax.adam, steps=300)
     assert fit.cost < np.mean((jaxgd.linalg.ridge(X, y, 0, intercept=True).predict(X) - y) ** 2)
-    assert fit.cost == pytest.approx(float(cost(fit.params, X, y)), rel=1e-4)
+    with jax.default_matmul_precision("highest"):  # on a GPU, JAX's default is TF32
+        assert fit.cost == pytest.approx(float(cost(fit.params, X, y)), rel=1e-4)
 
 
 @pytest.mark.parametrize(
