@@ -10,7 +10,7 @@ import optax
 from jaxgd.analytic import Problem, sharpness
 from jaxgd.core.inputs import keywords
 from jaxgd.core.vectors import flatten
-from jaxgd.descent.optimizers import is_ready
+from jaxgd.descent.optimizers import is_ready, needs_rate
 
 _POINTS = 13
 _MOMENTA = {"momentum": 1 - np.geomspace(1, 1e-3, _POINTS)}
@@ -82,8 +82,7 @@ def _entry(name: str, given: Any) -> Entry:
 
 def _with_rates(entry: Entry, problem: Problem, rates: Any) -> Entry:
     """Adds the learning rate as an axis, if the optimizer needs one."""
-    taker = None if is_ready(entry.optimizer) else keywords(entry.optimizer, 0).get("learning_rate")
-    if not taker or taker.default is not taker.empty or "learning_rate" in entry.axes:
+    if not needs_rate(entry.optimizer) or "learning_rate" in entry.axes:
         return entry
     rates = _usual_rates(problem, entry.is_sgd) if rates is None else np.atleast_1d(rates)
     return entry._replace(axes={"learning_rate": rates, **entry.axes})

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from jaxgd.core.inputs import keywords
 from jaxgd.descent.call import Call
+from jaxgd.descent.optimizers import needs_rate
 from jaxgd.descent.results import Fit, History
 from jaxgd.descent.starts import Start
 
@@ -25,9 +25,7 @@ def continued(call: Call, fit: Fit) -> Call:
     options = call.options
     if options.seed is None:
         options = dataclasses.replace(options, seed=fit.seed)
-    taken = keywords(options.optimizer, 0) if callable(options.optimizer) else {}
-    taker = taken.get("learning_rate")
-    if options.learning_rate is None and taker and taker.default is taker.empty:
+    if options.learning_rate is None and needs_rate(options.optimizer):
         options = dataclasses.replace(options, learning_rate=fit.settings.get("learning_rate"))
     start = Start(fit.params, fit.state)
     return dataclasses.replace(call, start=start, options=options, first_step=int(fit.steps))

@@ -147,10 +147,6 @@ def begin(task: Task, start: Start, settings: Any, place: Any) -> State:
 def advance_and_settle(task: Task, state: State, until: Any, fewest: Any) -> State:
     """Gives the certificates too, so that a hopeful lane needs no trip to the host."""
 
-    def due(state: State) -> jax.Array:
-        unfinished = (state.clock.step < until) | (state.clock.step == state.clock.stop)
-        return unfinished & (jnp.sum(state.lanes.status == RUNNING) > fewest)
-
     def onward(state: State) -> State:
         state = loop.advance(task, state, until, fewest)
         settle = functools.partial(loop.settle, task.problem, tol=task.tol)
@@ -159,7 +155,7 @@ def advance_and_settle(task: Task, state: State, until: Any, fewest: Any) -> Sta
 
     if not task.converges:
         return loop.advance(task, state, until, fewest)
-    return lax.while_loop(due, onward, state)
+    return lax.while_loop(lambda state: state.is_due(until, fewest), onward, state)
 
 
 def _settled(task: Task, state: State, layout: Layout) -> State:

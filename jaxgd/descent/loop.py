@@ -44,6 +44,11 @@ class State(NamedTuple):
     window: Window | None
     clock: Clock
 
+    def is_due(self, until: Any, fewest: Any) -> jax.Array:
+        """Whether a step or a check is left before `until`, with over `fewest` lanes running."""
+        unfinished = (self.clock.step < until) | (self.clock.step == self.clock.stop)
+        return unfinished & (jnp.sum(self.lanes.status == RUNNING) > fewest)
+
 
 def begin(task: Task, params: Any, states: Any, settings: Settings, place: jax.Array) -> State:
     """`place` is the first step, then its epoch and its offset in that epoch."""
@@ -66,9 +71,7 @@ def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
         task = dataclasses.replace(task, kernel=None)
 
     def unfinished(state: State) -> jax.Array:
-        status, clock = state.lanes.status, state.clock
-        due = (clock.step < until) | (clock.step == clock.stop)
-        return due & (jnp.sum(status == RUNNING) > fewest) & ~jnp.any(status == HOPEFUL)
+        return state.is_due(until, fewest) & ~jnp.any(state.lanes.status == HOPEFUL)
 
     def segment(state: State) -> State:
         state = travel(task, state, until)

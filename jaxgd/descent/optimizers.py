@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxgd.core.inputs import keywords
 from jaxgd.core.jaxprs import propagate
 from jaxgd.core.precision import matmul_precision
 from jaxgd.core.staging import Program, Staged, stage
@@ -30,6 +31,12 @@ class Optimizer:
 
 def is_ready(optimizer: Any) -> bool:
     return isinstance(optimizer, optax.GradientTransformation)
+
+
+def needs_rate(optimizer: Any) -> bool:
+    """Whether it is a function whose `learning_rate` has no default."""
+    taker = keywords(optimizer, 0).get("learning_rate") if callable(optimizer) else None
+    return taker is not None and taker.default is taker.empty
 
 
 def stage_optimizer(

@@ -18,7 +18,7 @@ from jaxgd.core.vectors import real_dtype, shapes
 from jaxgd.descent import fastpath, functions, schedule
 from jaxgd.descent.batches import Batches
 from jaxgd.descent.call import Call, is_start_function, pick
-from jaxgd.descent.optimizers import Optimizer, is_ready, stage_optimizer
+from jaxgd.descent.optimizers import Optimizer, is_ready, needs_rate, stage_optimizer
 from jaxgd.descent.options import Options, check_numbers, check_seeds
 from jaxgd.descent.problem import Problem
 from jaxgd.descent.starts import Start, sharpest
@@ -146,8 +146,8 @@ def _optimizer(call: Call) -> tuple[Any, dict[str, str], Any]:
             "optimizer must be an optax transformation, such as optax.adam(1e-3), or a function "
             f"that makes one, such as optax.adam, not {optimizer!r:.60}."
         )
-    elif taker := keywords(optimizer, 0).get("learning_rate"):
-        rate = _DEFAULT_RATE if rate is None and taker.default is taker.empty else rate
+    elif "learning_rate" in keywords(optimizer, 0):
+        rate = _DEFAULT_RATE if rate is None and needs_rate(optimizer) else rate
     elif rate is not None:
         raise ValueError("The optimizer function has no parameter named learning_rate: add one.")
 
