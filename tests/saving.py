@@ -19,14 +19,16 @@ STEPS = 600  # of the jobs in benchmarks.kills
 
 def chunks_of(steps):
     """Makes every chunk this long, whatever the speed of the machine."""
-    chunks = driver.Driver.chunks
+    rounds = driver.Driver.rounds
 
-    def short(self, chunk, until, fewest=0):
-        while chunk.is_due(until, fewest):
-            *_, chunk = chunks(self, chunk, min(until, chunk.step + steps), fewest)
-            yield chunk
+    def short(self, chunks, until, fewest):
+        while due := [chunk.step for chunk in chunks if chunk.is_due(until)]:
+            *_, chunks = rounds(self, chunks, min(until, min(due) + steps), fewest)
+            yield chunks
+            if any(chunk.running.sum() <= few for chunk, few in zip(chunks, fewest, strict=True)):
+                return
 
-    return mock.patch.object(driver.Driver, "chunks", short)
+    return mock.patch.object(driver.Driver, "rounds", short)
 
 
 @contextlib.contextmanager

@@ -52,6 +52,16 @@ def shape(atom: Any) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
+@functools.lru_cache(maxsize=512)
+def calls_out(jaxpr: Jaxpr) -> bool:
+    """Whether it runs Python or a foreign library."""
+    return bool(jaxpr.effects) or any(
+        eqn.primitive.name in ("pure_callback", "ffi_call")
+        or any(map(calls_out, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
 class Effort(NamedTuple):
     """A rough count of what one evaluation takes."""
 

@@ -27,6 +27,11 @@ class Layout:
         """A batch of lanes is a multiple of this."""
         return self.mesh.size if self.mesh is not None and self.spread else 1
 
+    @property
+    def on_one_cpu(self) -> bool:
+        alone = self.mesh is None or (self.mesh.size == 1 and not _mesh_is_set())
+        return alone and not self.team.together and jax.default_backend() == "cpu"
+
     def put(self, tree: Any, spec: PartitionSpec = WHOLE) -> Any:
         """Only lanes are ever cut up, and what the user has sharded stays as it is."""
         if self.mesh is None:

@@ -3,17 +3,15 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding
 
-from jaxgd.descent import loop
+from jaxgd.descent import loop, turns
 from jaxgd.descent.devices import BY_LANE, WHOLE, Layout
 from jaxgd.descent.hosts import fetch
 from jaxgd.descent.lanes import Lane
@@ -23,6 +21,7 @@ from jaxgd.descent.problem import Problem
 from jaxgd.descent.starts import Start
 from jaxgd.descent.status import HOPEFUL, RUNNING, Status
 from jaxgd.descent.task import Task
+from jaxgd.descent.threads import cores, side_by_side
 
 _CHUNK_SECONDS = 0.25
 _FIRST_CHUNK_STEPS, _FIRST_CHUNK_OPERATIONS = 256, 10**9
@@ -61,29 +60,57 @@ class Driver:
         """The shapes of the state that `begin` gives."""
         return jax.eval_shape(begin, self.task, start, settings, place)
 
-    def chunks(self, chunk: Chunk, until: int, fewest: int = 0) -> Iterator[Chunk]:
-        """Runs to step `until`, or to the first check that leaves only `fewest` lanes running.
+    @functools.cached_property
+    def threads(self) -> int:
+        """How many batches can run at once. Code outside XLA may not be safe on two threads."""
+        return cores() if self.layout.on_one_cpu and not self.task.calls_out else 1
 
+    @functools.cached_property
+    def takes_turns(self) -> bool:
+        return self.layout.on_one_cpu and turns.pays(self.task)
+
+    def rounds(
+        self, chunks: Sequence[Chunk], until: int, fewest: Sequence[int]
+    ) -> Iterator[list[Chunk]]:
+        """Runs batches side by side to step `until`, a chunk at a time.
+
+        It ends sooner at the first check that leaves a batch only its `fewest` lanes running.
         How long a chunk is depends on the clock on the wall. Nothing that is computed does.
         """
-        operations = len(chunk.running) // self.layout.width * self.task.operations
-        reach = _FIRST_CHUNK_OPERATIONS * (1 if jax.default_backend() == "cpu" else 1000)
-        length = min(_FIRST_CHUNK_STEPS, max(1, reach // operations))
-        while chunk.is_due(until, fewest):
-            began, before, goal = time.perf_counter(), chunk.step, min(until, chunk.step + length)
-            if self.layout.spread:  # only the host can count the running lanes, so it looks often
-                checks = np.asarray(self.task.checks)
-                soon = checks[checks >= chunk.stop][0] if fewest else 2 * before + 256
-                goal = min(goal, int(soon))
+        threads = min(self.threads, len(chunks))
+        lanes = max(1, sum(int(chunk.running.sum()) for chunk in chunks) // self.layout.width)
+        reach = _FIRST_CHUNK_OPERATIONS * (threads if jax.default_backend() == "cpu" else 1000)
+        length = min(_FIRST_CHUNK_STEPS, max(1, reach // (lanes * self.task.operations)))
+        with side_by_side(threads) as spread:
+            while steps := [chunk.step for chunk in chunks if chunk.is_due(until)]:
+                began, before = time.perf_counter(), min(steps)
+                # A batch that pauses for a certificate goes on, rather than wait for the others.
+                deadline = began + _CHUNK_SECONDS * (len(steps) > 1)
+                run = functools.partial(self._chunk, min(until, before + length), deadline)
+                chunks = list(spread(run, chunks, fewest))
+                (seconds,) = self.layout.team.most(time.perf_counter() - began)
+                taken = min((c.step for c in chunks if c.running.any()), default=until) - before
+                # Halving at most keeps a chunk that compiles from shrinking the next.
+                length = max(1, length // 2, int(taken / seconds * _CHUNK_SECONDS))
+                yield chunks
+                if any(c.running.sum() <= few for c, few in zip(chunks, fewest, strict=True)):
+                    return
+
+    def _chunk(self, goal: int, deadline: float, chunk: Chunk, fewest: int) -> Chunk:
+        if self.layout.spread:  # only the host can count the running lanes, so it looks often
+            checks = np.asarray(self.task.checks)
+            soon = checks[checks >= chunk.stop][0] if fewest else 2 * chunk.step + 256
+            goal = min(goal, int(soon))
+        while chunk.is_due(goal, fewest):
             state = self._advance(self.task, chunk.state, goal, fewest)
             status, step, stop = fetch((state.lanes.status, state.clock.step, state.clock.stop))
-            (seconds,) = self.layout.team.most(time.perf_counter() - began)
-            # Halving at most keeps one slow chunk, as when it compiles, from shrinking the next.
-            length = max(1, length // 2, int((step - before) / seconds * _CHUNK_SECONDS))
             if (status == HOPEFUL).any():
                 state = _settled(self.task, state, self.layout)
                 status = np.asarray(state.lanes.status)
-            yield (chunk := Chunk(state, int(step), int(stop), status == RUNNING))
+            chunk = Chunk(state, int(step), int(stop), status == RUNNING)
+            if time.perf_counter() >= deadline:
+                break
+        return chunk
 
     def halted(self, chunk: Chunk) -> State:
         """Ends the lanes that are still running where they are, as if their budget had run out."""
@@ -99,9 +126,8 @@ class Driver:
         return state._replace(lanes=state.lanes._replace(status=status))
 
     def finish(self, lanes: Lane, evaluate: bool) -> Outcome:
-        return fetch(
-            self._call(_bound(conclude, evaluate=evaluate), (WHOLE, BY_LANE), BY_LANE, lanes)
-        )
+        outcome = _bound(conclude, evaluate=evaluate, singly=self.takes_turns)
+        return fetch(self._call(outcome, (WHOLE, BY_LANE), BY_LANE, lanes))
 
     def finish_alone(self, state: State, evaluate: bool) -> tuple[Outcome, dict[str, Any]]:
         """The outcome and the history of a state's only lane."""
@@ -111,7 +137,9 @@ class Driver:
     def _advance(self, task: Task, state: State, until: int, fewest: int) -> State:
         # On a CPU a trip to the host is cheap, and a certificate of its own compiles only once.
         apart = jax.default_backend() == "cpu" and not self.layout.spread
-        advance = loop.advance if apart else advance_and_settle
+        advance = loop.advance if apart else loop.advance_and_settle
+        if len(state.lanes.status) > 1 and self.takes_turns:
+            advance = turns.advance
         # A device goes on whatever becomes of its own lanes, to keep time with the others.
         fewest = -1 if self.layout.spread else fewest
         specs, limits = (WHOLE, _STATE, WHOLE, WHOLE), (np.int32(until), np.int32(fewest))
@@ -142,20 +170,6 @@ def _compiled(function: Callable[..., Any], layout: Layout, specs: Any, result: 
 
 def begin(task: Task, start: Start, settings: Any, place: Any) -> State:
     return loop.begin(task, *start.spread(settings), settings, place)
-
-
-def advance_and_settle(task: Task, state: State, until: Any, fewest: Any) -> State:
-    """Gives the certificates too, so that a hopeful lane needs no trip to the host."""
-
-    def onward(state: State) -> State:
-        state = loop.advance(task, state, until, fewest)
-        settle = functools.partial(loop.settle, task.problem, tol=task.tol)
-        hopeful = jnp.any(state.lanes.status == HOPEFUL)
-        return state._replace(lanes=lax.cond(hopeful, settle, lambda lanes: lanes, state.lanes))
-
-    if not task.converges:
-        return loop.advance(task, state, until, fewest)
-    return lax.while_loop(lambda state: state.is_due(until, fewest), onward, state)
 
 
 def _settled(task: Task, state: State, layout: Layout) -> State:

@@ -65,8 +65,11 @@ def begin(task: Task, params: Any, states: Any, settings: Settings, place: jax.A
     return State(lanes, lanes.motion, history, window, clock)
 
 
-def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
-    """Runs to about step `until`, or until a lane is hopeful or only `fewest` are running."""
+def advance(task: Task, state: State, until: Any, fewest: Any, slides: bool = True) -> State:
+    """Runs to about step `until`, or until a lane is hopeful or only `fewest` are running.
+
+    Without `slides`, the state's window must reach that far already.
+    """
     if task.kernel and not task.kernel.suits(len(state.lanes.status)):
         task = dataclasses.replace(task, kernel=None)
 
@@ -74,20 +77,42 @@ def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
         return state.is_due(until, fewest) & ~jnp.any(state.lanes.status == HOPEFUL)
 
     def segment(state: State) -> State:
-        state = travel(task, state, until)
+        state, reach = slide(task, state) if slides else (state, NEVER)
+        state = travel(task, state, until, reach)
         arrived = state.clock.step == state.clock.stop
         return lax.cond(arrived, lambda state: _inspect(task, state), lambda state: state, state)
 
     return lax.while_loop(unfinished, segment, state)
 
 
-def travel(task: Task, state: State, until: jax.Array) -> State:
-    """Steps towards the next stop."""
+def advance_and_settle(
+    task: Task, state: State, until: Any, fewest: Any, slides: bool = True
+) -> State:
+    """Gives the certificates too, so that a hopeful lane needs no trip to the host."""
+
+    def onward(state: State) -> State:
+        state = advance(task, state, until, fewest, slides)
+        decide = functools.partial(settle, task.problem, tol=task.tol)
+        hopeful = jnp.any(state.lanes.status == HOPEFUL)
+        return state._replace(lanes=lax.cond(hopeful, decide, lambda lanes: lanes, state.lanes))
+
+    if not task.converges:
+        return advance(task, state, until, fewest, slides)
+    return lax.while_loop(lambda state: state.is_due(until, fewest), onward, state)
+
+
+def slide(task: Task, state: State) -> tuple[State, Any]:
+    """The state with the batches of its next steps at hand, and the last step that has one."""
+    if task.batches is None or state.window is None:
+        return state, NEVER
+    window = task.batches.slide(state.window, state.clock.step)
+    return state._replace(window=window), task.batches.reach(window) - 1
+
+
+def travel(task: Task, state: State, until: jax.Array, reach: Any = NEVER) -> State:
+    """Steps towards the next stop. A block may end past `until`, but no step passes `reach`."""
     clock, settings, window = state.clock, state.lanes.settings, state.window
-    limit = clock.stop
-    if task.batches is not None and window is not None:
-        window = task.batches.slide(window, clock.step)
-        limit = jnp.minimum(limit, task.batches.reach(window) - 1)
+    limit = jnp.minimum(clock.stop, reach)
     block = _block(task, len(state.lanes.status))
 
     def quick(step: jax.Array, point: Point, settings: Settings) -> tuple[Point, None]:

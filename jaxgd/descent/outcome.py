@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxgd.core.jaxprs import effort
 from jaxgd.core.vectors import map_rows
@@ -25,7 +26,7 @@ class Outcome(NamedTuple):
     slack: Any  # how far above that minimum the cost may be
 
 
-def conclude(task: Task, lanes: Lane, evaluate: bool = True) -> Outcome:
+def conclude(task: Task, lanes: Lane, evaluate: bool = True, singly: bool = False) -> Outcome:
     """Without `evaluate`, what would take another pass over some data is NaN."""
 
     def one(lane: Lane) -> Outcome:
@@ -47,5 +48,7 @@ def conclude(task: Task, lanes: Lane, evaluate: bool = True) -> Outcome:
         steps = motion.step, best and best.step
         return Outcome(*point[:2], cost, score, status, *steps, lane.settings, distance, slack)
 
+    if singly:
+        return lax.map(one, lanes)
     evaluated = [task.score] + [task.problem.cost] * bool(task.noisy or lanes.best)
     return map_rows(one, lanes, sum(effort(f.program).values for f in evaluated if f))

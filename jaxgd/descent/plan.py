@@ -25,7 +25,7 @@ from jaxgd.descent.starts import Start, sharpest
 from jaxgd.descent.task import Task
 
 _DEFAULT_RATE, _DEFAULT_MAX_STEPS = 0.01, 100_000
-_USUAL_STEPS = 1000  # of a run to convergence, for judging what a reduction would save
+_USUAL_STEPS = 1000  # of a run to convergence, for judging what is worth its overhead
 _MOST_HISTORY = 2**25  # entries, over all lanes
 
 
@@ -52,6 +52,10 @@ class Plan:
         if self.task.kernel is None:
             return self.path
         return f"{self.path}+{self.task.kernel.name}".removeprefix("loop+")
+
+    @property
+    def likely_steps(self) -> int:
+        return _likely_steps(self.last_step - self.first_step, self.task.converges)
 
     def may_be_bad_input(self, failed_at: Any) -> Any:
         """Bad input shows at the first step, or with minibatches whenever its row is drawn."""
@@ -86,7 +90,7 @@ def plan(call: Call) -> Plan:
     score = options.score and functions.stage_score(options.score, like)
     traced, path = _traced(problem, start, settings, record, score), "loop"
     if options.fast and not (noisy or traced):
-        steps = length if options.fixed_length else min(length, _USUAL_STEPS)
+        steps = _likely_steps(length, not options.fixed_length)
         if found := fastpath.reduced(problem, start, settings, call.routes.cost.values(), steps):
             (problem, settings), path = found, "quadratic"
 
@@ -247,6 +251,10 @@ def _length(options: Options, rows: int) -> int:
         return -(-int(options.epochs) * rows // int(options.batch_size))
     lengths = options.steps, options.epochs, options.max_steps, _DEFAULT_MAX_STEPS
     return int(next(length for length in lengths if length is not None))
+
+
+def _likely_steps(length: int, converges: bool) -> int:
+    return min(length, _USUAL_STEPS) if converges else length
 
 
 def _check_state(optimizer: Optimizer, start: Start) -> None:

@@ -34,7 +34,7 @@ class Single:
 
     def run(self, pause: Callable[[], None]) -> None:
         first, last = self.plan.first_step, self.plan.last_step
-        for chunk in self.driver.chunks(self._current(), last):
+        for (chunk,) in self.driver.rounds([self._current()], last, [0]):
             self.chunk = chunk
             self.report((chunk.step - first) / max(1, last - first), f"step {chunk.step:,}")
             pause()

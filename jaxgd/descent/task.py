@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxgd.core.jaxprs import effort
+from jaxgd.core.jaxprs import calls_out, effort
 from jaxgd.core.staging import Staged
 from jaxgd.descent.batches import Batches, Window
 from jaxgd.descent.kernel import Kernel
@@ -59,6 +59,11 @@ class Task:
         if self.kernel is None or self.converges or self.problem.cost.result[1]:
             return values  # the certificate and the metrics are XLA's
         return self.kernel.values(values)
+
+    @property
+    def calls_out(self) -> bool:
+        leaves = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Staged))
+        return any(calls_out(leaf.program.jaxpr) for leaf in leaves if isinstance(leaf, Staged))
 
     def at(self, step: jax.Array, window: Window | None, settings: Settings) -> Problem:
         """The problem as this step sees it."""

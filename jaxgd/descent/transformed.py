@@ -15,7 +15,7 @@ from jaxgd.analytic.curvature import Operator, hessian_operator
 from jaxgd.core.jaxprs import effort
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.vectors import flatten, map_rows, norm, select, unflatten
-from jaxgd.descent import driver
+from jaxgd.descent import driver, loop
 from jaxgd.descent.certificate import probe_rate
 from jaxgd.descent.outcome import Outcome, conclude
 from jaxgd.descent.plan import Plan
@@ -43,7 +43,7 @@ def _only(lanes: Any) -> Any:
 @jax.jit
 def _loop(task: Task, start: Start, settings: Any, place: Any) -> Any:
     state = driver.begin(task, start, settings, place)
-    state = driver.advance_and_settle(task, state, task.last, 0)
+    state = loop.advance_and_settle(task, state, task.last, 0)
     watch = state.lanes.watch
     return _only((conclude(task, state.lanes), state.history, watch and watch.curvature))
 

@@ -1,6 +1,7 @@
 """Lanes that run together. Those that finish leave the batch, and the rest are dealt out anew."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,13 +16,17 @@ from jaxgd.descent.hosts import fetch
 from jaxgd.descent.loop import State
 from jaxgd.descent.outcome import Outcome
 from jaxgd.descent.plan import Plan
-from jaxgd.descent.status import Status
+from jaxgd.descent.status import RUNNING, Status, healthy
+from jaxgd.descent.threads import side_by_side
 from jaxgd.sweeps.pieces import cut
 
 # A smaller batch is a new compile, so it has to save at least this many operations in each step.
 _WORTH_A_COMPILE = {"cpu": 2e5, "gpu": 2e8}
 _SHORT_RUN = 5000  # steps; in a shorter run, each has to save that much more
 _SINGLY_UP_TO = 8  # on a CPU, a batch this small is slower than its lanes one after another
+_WORTH_A_BATCH = 10**8  # operations in a whole run, which then outweigh the host's share
+_FEWEST_VMAPPED = 16  # lanes in a thread's batch
+_BATCHES_A_THREAD = 8  # of lanes that take turns, so that no thread idles when some lanes end
 
 
 class Batch(NamedTuple):
@@ -46,16 +51,20 @@ class Cohort:
         beginning = plan.start.of_lanes(lanes), settings, plan.place
         if saved is None:
             self.live = [Batch(np.arange(len(lanes)), driver.begin(*beginning))]
+            if self._first_size < self.size:  # neighbours in a grid end together, so part them
+                self._deal(0, self._first_size, np.random.default_rng(0).permutation(self.size))
         else:
             self._restore(saved, driver.blank(*beginning))
 
     def run(self, until: int, report: Callable[[float], None]) -> None:
         """Takes every running lane to step `until`, and reports the share of work that is done."""
         while due := [i for i, batch in enumerate(self.live) if batch.chunk.is_due(until)]:
-            rows, chunk = self.live[i := due[0]]
-            for chunk in self.driver.chunks(chunk, until, self._smaller(len(rows))):  # noqa: B020
-                self.live[i] = Batch(rows, chunk)
-                self._shrink(i)  # if it does, this was the last chunk
+            due = due if self.driver.threads > 1 and self.size <= self.most else due[:1]
+            rows, chunks = zip(*(self.live[i] for i in due), strict=True)
+            for chunks in self.driver.rounds(chunks, until, [self._smaller(len(r)) for r in rows]):  # noqa: B020
+                for i, batch in reversed([*zip(due, map(Batch, rows, chunks), strict=True)]):
+                    self.live[i] = batch
+                    self._shrink(i)  # if it does, this was the last round
                 report(self._share_done())
             if self.size > self.most:
                 self.offload()
@@ -65,8 +74,21 @@ class Cohort:
         left = sum((last - chunk.step) * int(chunk.running.sum()) for _, chunk in self.live)
         return 1 - left / max(1, self.size * (last - first))
 
+    @functools.cached_property
+    def _first_size(self) -> int:
+        """The lanes in each of the first batches: few enough to keep every thread busy."""
+        driver = self.driver
+        count = min(driver.threads, self.size // _FEWEST_VMAPPED)
+        count = driver.threads * _BATCHES_A_THREAD if driver.takes_turns else count
+        work = self.size * self.plan.likely_steps * driver.task.operations
+        count = max(1, min(count, work // _WORTH_A_BATCH)) if driver.threads > 1 else 1
+        width = driver.layout.width
+        return min(self.most, width * math.ceil(self.size / count / width))
+
     def _smaller(self, size: int) -> int:
         """The next batch size down, or zero if that would not pay."""
+        if self.driver.takes_turns:
+            return 0
         width = self.driver.layout.width
         each = size // width
         smaller = 2 ** ((each - 1).bit_length() - 1) if each > 1 else 0
@@ -87,12 +109,12 @@ class Cohort:
             singly = size <= most and jax.default_backend() == "cpu"
             self._deal(i, width if singly else size)
 
-    def _deal(self, i: int, size: int) -> None:
+    def _deal(self, i: int, size: int, order: np.ndarray | None = None) -> None:
         """Replaces a batch by as many of `size` as its running lanes need. Others fill them up."""
         rows, chunk = self.live[i]
         state = fetch(chunk.state)
         self._park(rows, state)
-        order = np.argsort(~chunk.running, kind="stable")
+        order = np.argsort(~chunk.running, kind="stable") if order is None else order
         count = math.ceil(chunk.running.sum() / size)
         parts = cut(order[: count * size], size)
         self.live[i : i + 1] = [Batch(rows[part], Chunk.of(_take(state, part))) for part in parts]
@@ -115,10 +137,34 @@ class Cohort:
             return self.driver.finish(state.lanes, evaluate), fetch(state.history)
         for (rows, _), state in zip(self.live, states, strict=True):
             self._park(rows, state)
-        lanes, history = self.parked
-        parts = cut(np.arange(self.size), self.most)
-        outcomes = [self.driver.finish(_rows(lanes, part), evaluate) for part in parts]
-        return jax.tree.map(lambda *all: np.concatenate(all)[: self.size], *outcomes), history
+        return self._finish(np.arange(self.size), evaluate), self.parked[1]
+
+    def standings(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each lane: its score or else its cost, and whether it is running or healthy."""
+        rows = np.arange(self.size)
+        if self.parked is None:
+            outcome = self.driver.finish(self.live[0].chunk.state.lanes, evaluate=True)
+        else:
+            for batch in self.live:
+                self._park(batch.rows, batch.chunk.state)
+            rows = rows[_sound(self.parked[0].status)]
+            outcome = self._finish(rows, evaluate=True) if rows.size else None
+        values, sound = np.zeros(self.size), np.zeros(self.size, bool)
+        if outcome is not None:
+            values[rows] = outcome.cost if outcome.score is None else outcome.score
+            sound[rows] = _sound(outcome.status)
+        return values, sound
+
+    def _finish(self, rows: np.ndarray, evaluate: bool) -> Outcome:
+        """The outcome of some parked lanes."""
+        parts = list(cut(rows, self._first_size))
+        with side_by_side(min(self.driver.threads, len(parts))) as spread:
+            outcomes = list(
+                spread(
+                    lambda part: self.driver.finish(_rows(self.parked[0], part), evaluate), parts
+                )
+            )
+        return jax.tree.map(lambda *all: np.concatenate(all)[: len(rows)], *outcomes)
 
     def prune(self, losers: np.ndarray) -> None:
         """Stops the running lanes among those that the mask selects."""
@@ -149,10 +195,14 @@ class Cohort:
         width = self.driver.layout.width
         for i in reversed(range(len(self.live))):  # on the same devices, none of this does anything
             size = len(self.live[i].rows)
-            if size % width or size > self.most:
-                self._deal(i, min(self.most, width * math.ceil(size / width)))
+            if size % width or size > self._first_size:
+                self._deal(i, min(self._first_size, width * math.ceil(size / width)))
         for i in reversed(range(len(self.live))):
             self._shrink(i)
+
+
+def _sound(status: np.ndarray) -> np.ndarray:
+    return (status == RUNNING) | healthy(status)
 
 
 def _rows(tree: Any, rows: np.ndarray) -> Any:

@@ -17,7 +17,7 @@ from jaxgd.descent.driver import Driver
 from jaxgd.descent.fusion import fused
 from jaxgd.descent.progress import Report
 from jaxgd.descent.results import history_of
-from jaxgd.descent.status import RUNNING, Status, healthy
+from jaxgd.descent.status import Status
 from jaxgd.sweeps import ranking, resuming, stored
 from jaxgd.sweeps.cohort import Cohort
 from jaxgd.sweeps.groups import Group
@@ -141,9 +141,8 @@ class Runner:
         while self.rung < len(RUNGS):
             values, sound = np.zeros(len(setting)), np.zeros(len(setting), bool)
             for i in range(len(self.pieces)):
-                outcome, _ = self._advance(i, RUNGS[self.rung]).conclude()
-                values[self._lanes(i)] = outcome.cost if outcome.score is None else outcome.score
-                sound[self._lanes(i)] = (outcome.status == RUNNING) | healthy(outcome.status)
+                lanes = self._lanes(i)
+                values[lanes], sound[lanes] = self._advance(i, RUNGS[self.rung]).standings()
                 if len(self.pieces) > 1:
                     self.cohorts[i].offload()
             self.rung += 1

@@ -1,0 +1,52 @@
+"""Runs a batch's lanes one after another, so that each stays in the CPU's cache.
+
+A lane that has ended takes no turn, so the batch never has to shrink and compile again.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.core.jaxprs import effort
+from jaxgd.core.vectors import select
+from jaxgd.descent import loop
+from jaxgd.descent.loop import State
+from jaxgd.descent.status import RUNNING
+from jaxgd.descent.task import Task
+
+_FEWEST_OPERATIONS = 5e4  # in the cost; a smaller one is mostly overhead, which a batch shares
+_FEWEST_USES = 20  # of each number that the lanes share; for fewer, a batch gains by one read
+
+
+def pays(task: Task) -> bool:
+    """Whether a lane alone keeps a core busy, as a network does and a linear model does not."""
+    cost, batches = task.batch_cost or task.problem.cost, task.batches
+    data = sum(leaf.size for leaf in jax.tree.leaves(task.problem.data))
+    shared = data * batches.size // batches.rows if batches else data
+    shared += sum(constant.size for constant in cost.constants)
+    return effort(cost.program).operations >= max(_FEWEST_OPERATIONS, _FEWEST_USES * shared)
+
+
+def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
+    """As `loop.advance_and_settle`. The lanes share their shuffled epochs, a window at a time."""
+
+    def round_of_turns(state: State) -> State:
+        state, reach = loop.slide(task, state)
+        running = state.lanes.status == RUNNING
+        (order,) = jnp.nonzero(running, size=len(running))
+        turn = functools.partial(_turn, task, state.clock, jnp.minimum(until, reach))
+        return lax.fori_loop(0, running.sum(), lambda i, state: turn(order[i], state), state)
+
+    return lax.while_loop(lambda state: state.is_due(until, fewest), round_of_turns, state)
+
+
+def _turn(task: Task, clock: loop.Clock, until: Any, lane: Any, state: State) -> State:
+    """Takes one lane from `clock` to `until`. The state keeps the clock that got furthest."""
+    own = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, lane, 1), state[:3])
+    alone = loop.advance_and_settle(task, State(*own, state.window, clock), until, 0, slides=False)
+    put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=lane, axis=0)
+    furthest = select(alone.clock.step >= state.clock.step, alone.clock, state.clock)
+    return State(*jax.tree.map(put, state[:3], alone[:3]), state.window, furthest)
