@@ -39,6 +39,15 @@ class Layout:
         sharding = NamedSharding(self.mesh, spec if self.spread else WHOLE)
         return jax.tree.map(lambda leaf: _put(leaf, sharding), tree)
 
+    def keep(self, tree: Any) -> Any:
+        """Puts on the devices what many calls will read."""
+        if self.mesh is not None:
+            return self.put(tree)
+        if jax.default_backend() != "cpu":
+            return jax.device_put(tree)
+        # A call copies a small array in less time than `device_put` takes.
+        return jax.tree.map(lambda x: jax.device_put(x) if _is_bulky(x) else x, tree)
+
     def home(self, tree: Any) -> Any:
         """Results as ordinary arrays of this process, which mix with arrays on any mesh."""
         return tree if self.mesh is None else jax.device_put(fetch(tree))
@@ -115,6 +124,10 @@ def automatic(tree: Any) -> Any:
 
 def _mesh_is_set() -> bool:
     return not jax.sharding.get_abstract_mesh().empty
+
+
+def _is_bulky(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.nbytes > 2**14
 
 
 def _is_concrete(leaf: Any) -> bool:

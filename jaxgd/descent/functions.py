@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgd.core.inputs import stage_cost
 from jaxgd.core.linear import Linear
+from jaxgd.core.recipes import once
 from jaxgd.core.staging import Staged, stage
 from jaxgd.core.vectors import real_dtype, shapes
 from jaxgd.descent.batches import noise_key
@@ -31,7 +32,9 @@ def stage_user_cost(call: Call, like: Any, data: Any, settings: Any, rows: int) 
             raise TypeError("With has_aux=True, the cost must return a pair: (cost, metrics).")
         return result[0], _named(result[1])
 
-    return stage_cost(cost, like, data, shapes(settings, drop=1), np.int32(0))
+    arguments = like, data, shapes(settings, drop=1), np.int32(0)
+    code = "cost", call.cost, dict(call.routes.cost), rows, bool(call.options.has_aux)
+    return once(lambda: stage_cost(cost, *arguments), code, arguments, (like, data))
 
 
 def _named(tree: Any) -> dict[str, jax.Array]:

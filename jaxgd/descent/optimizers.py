@@ -1,8 +1,7 @@
 """Stages any optax optimizer, so that a new learning rate or a fresh closure does not recompile."""
 
 import functools
-import types
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ import optax
 
 from jaxgd.core.inputs import keywords
 from jaxgd.core.jaxprs import propagate
-from jaxgd.core.precision import matmul_precision
+from jaxgd.core.recipes import once
 from jaxgd.core.staging import Program, Staged, stage
 from jaxgd.core.vectors import shapes
 from jaxgd.descent.problem import Problem, Settings
@@ -43,22 +42,8 @@ def stage_optimizer(
     optimizer: Any, names: Mapping[str, str], params: Any, settings: Settings, problem: Problem
 ) -> Optimizer:
     """`names` maps each keyword of an optimizer function to the setting that it is given."""
-    leaves, structure = jax.tree.flatten((params, settings, problem))
-    arguments = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    try:
-        recipe = _recipe(optimizer), tuple(names.items()), arguments
-    except _OpaqueError:
-        return _stage(optimizer, names, params, settings, problem)
-    # Tracing L-BFGS takes as long as thousands of its steps, so optax's own code is traced once.
-    known = _remembered((recipe, jax.dtypes.canonicalize_dtype(float), matmul_precision()))
-    if not known:
-        known.append(_stage(optimizer, names, params, settings, problem))
-    return known[0]
-
-
-@functools.lru_cache(maxsize=256)
-def _remembered(key: Hashable) -> list[Optimizer]:
-    return []
+    make = functools.partial(_stage, optimizer, names, params, settings, problem)
+    return once(make, ("optimizer", optimizer, dict(names)), (params, settings, problem), params)
 
 
 def _stage(
@@ -117,30 +102,6 @@ def _is_key(leaf: Any) -> bool:
 def _cast_like(new: Any, old: jax.Array) -> jax.Array:
     new = jax.numpy.asarray(new)
     return new if new.dtype == old.dtype else new.astype(old.dtype)
-
-
-class _OpaqueError(Exception):
-    """The object may hold state that its identity does not show."""
-
-
-def _recipe(value: Any, depth: int = 0) -> Hashable:
-    """A key for something made only of optax's own functions and immutable values."""
-    inner: Callable[[Any], Hashable] = functools.partial(_recipe, depth=depth + 1)
-    if depth > 24:
-        raise _OpaqueError
-    if value is None or isinstance(value, bool | int | float | str | np.dtype):
-        return type(value), value
-    if isinstance(value, tuple | list):
-        return type(value), *map(inner, value)
-    if isinstance(value, functools.partial):
-        return inner((value.func, value.args, tuple(value.keywords.items())))
-    if isinstance(value, types.FunctionType) and value.__globals__["__name__"].startswith("optax."):
-        try:
-            closure = [cell.cell_contents for cell in value.__closure__ or ()]
-        except ValueError as error:
-            raise _OpaqueError from error
-        return value.__code__, inner(closure)
-    raise _OpaqueError
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,6 +13,7 @@ import optax
 from jax.core import Tracer
 
 from jaxgd.core.inputs import as_params, data_names, keywords
+from jaxgd.core.recipes import context
 from jaxgd.core.staging import stage
 from jaxgd.core.vectors import real_dtype, shapes
 from jaxgd.descent import fastpath, functions, schedule
@@ -129,10 +130,7 @@ def plan(call: Call) -> Plan:
 
 def _traced(*trees: Any) -> bool:
     # Under jit every call gives a tracer, even if no argument is one.
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((trees, _probe())))
-
-
-_probe = jax.jit(lambda: 0)
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((trees, context())))
 
 
 def _optimizer(call: Call) -> tuple[Any, dict[str, str], Any]:

@@ -24,8 +24,7 @@ from jaxgd.descent.status import Status, healthy
 class Single:
     def __init__(self, call: Call, plan: Plan, start: Any, layout: Layout, report: Report) -> None:
         self.call, self.plan, self.start, self.report = call, plan, start, report
-        task = jax.device_put(plan.task) if layout.mesh is None else layout.put(plan.task)
-        self.driver = Driver(task, layout)
+        self.driver = Driver(layout.keep(plan.task), layout)
         self.chunk: Chunk | None = None
         self.recalled: Fit | None = None  # a stored run that has ended
 

@@ -164,10 +164,10 @@ class Runner:
 
         def copy(leaf: Any) -> Any:  # groups share their data, and a device needs them only once
             if (id(leaf), layout) not in self.copies:
-                self.copies[id(leaf), layout] = layout.put(leaf)
+                self.copies[id(leaf), layout] = layout.keep(leaf)
             return self.copies[id(leaf), layout]
 
-        task = jax.device_put(plan.task) if layout.mesh is None else jax.tree.map(copy, plan.task)
+        task = layout.keep(plan.task) if layout.mesh is None else jax.tree.map(copy, plan.task)
         return Cohort(plan, Driver(task, layout), rows, self.sizes[group], saved)
 
     def _report(self, i: int, share: float) -> None:
