@@ -75,34 +75,39 @@ def _is_plain(structure: Any) -> bool:
 def _recipe(value: Any, reads_code: bool, depth: int) -> Hashable:
     """Without `reads_code`, the user's functions have no recipe."""
     inner, kind = functools.partial(_recipe, reads_code=reads_code, depth=depth + 1), type(value)
-    if depth > _DEEPEST:
+    if depth > _DEEPEST or value is jnp.load:
         raise _OpaqueError
     if value is None or kind in (bool, int, float, complex, str) or isinstance(value, np.dtype):
         return kind, repr(value)  # as a number, -0.0 would equal 0.0
-    if kind in (tuple, list, dict) or (isinstance(value, tuple) and _in_library(kind.__module__)):
+    if kind in (tuple, list, dict) or (issubclass(kind, tuple) and _in_library(kind.__module__)):
         if len(value) > _LONGEST:
             raise _OpaqueError
         return kind, *map(inner, value.items() if kind is dict else value)
     if kind is functools.partial:
         return kind, inner((value.func, value.args, value.keywords, vars(value)))
+    if kind is types.FunctionType and not _in_library(value.__globals__.get("__name__")):
+        if not reads_code or (paths := _globals_read(value.__code__)) is None:
+            raise _OpaqueError
+        read = [_look_up(path, value.__globals__) for path in paths]
+        return value.__code__, inner((_bound_values(value), read))
     if any(value is known for known in _BUILT_IN) or _is_library_name(value):
         return value
-    if kind is not types.FunctionType:
-        raise _OpaqueError
+    if kind is types.FunctionType:  # one that a library has made, as `jax.vmap` and `optax.adam` do
+        return value.__code__, inner(_bound_values(value))
+    raise _OpaqueError
+
+
+def _bound_values(function: types.FunctionType) -> tuple[Any, ...]:
     try:
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError as error:  # a cell that is still empty
         raise _OpaqueError from error
-    own = cells, value.__defaults__, value.__kwdefaults__, vars(value)
-    if _in_library(value.__globals__.get("__name__")):
-        return value.__code__, inner(own)
-    if not reads_code or (paths := _globals_read(value.__code__)) is None:
-        raise _OpaqueError
-    return value.__code__, inner(own), *(inner(_look_up(p, value.__globals__)) for p in paths)
+    return cells, function.__defaults__, function.__kwdefaults__, vars(function)
 
 
 def _in_library(module: Any) -> bool:
-    return f"{module}.".startswith(_LIBRARIES)
+    name = f"{module}."
+    return name.startswith(_LIBRARIES) and not name.startswith("jax.experimental.")  # has file I/O
 
 
 def _is_library_name(value: Any) -> bool:
@@ -110,7 +115,7 @@ def _is_library_name(value: Any) -> bool:
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
     if not (callable(value) and _in_library(module) and isinstance(name, str)):
         return False
-    return getattr(sys.modules.get(str(module)), name, None) is value and value is not jnp.load
+    return getattr(sys.modules.get(str(module)), name, None) is value
 
 
 def _look_up(path: tuple[str, ...], scope: dict[str, Any]) -> Any:

@@ -50,6 +50,7 @@ class Chunk(NamedTuple):
 class Driver:
     task: Task  # on the layout's devices
     layout: Layout
+    in_turns: bool = False  # a batch runs its lanes one after another
 
     def begin(self, start: Start, settings: Any, place: np.ndarray) -> Chunk:
         specs = WHOLE, BY_LANE if start.by_lane else WHOLE, BY_LANE, WHOLE
@@ -64,10 +65,6 @@ class Driver:
     def threads(self) -> int:
         """How many batches can run at once. Code outside XLA may not be safe on two threads."""
         return cores() if self.layout.on_one_cpu and not self.task.calls_out else 1
-
-    @functools.cached_property
-    def takes_turns(self) -> bool:
-        return self.layout.on_one_cpu and turns.pays(self.task)
 
     def rounds(
         self, chunks: Sequence[Chunk], until: int, fewest: Sequence[int]
@@ -126,7 +123,7 @@ class Driver:
         return state._replace(lanes=state.lanes._replace(status=status))
 
     def finish(self, lanes: Lane, evaluate: bool) -> Outcome:
-        outcome = _bound(conclude, evaluate=evaluate, singly=self.takes_turns)
+        outcome = _bound(conclude, evaluate=evaluate, singly=self.in_turns)
         return fetch(self._call(outcome, (WHOLE, BY_LANE), BY_LANE, lanes))
 
     def finish_alone(self, state: State, evaluate: bool) -> tuple[Outcome, dict[str, Any]]:
@@ -138,7 +135,7 @@ class Driver:
         # On a CPU a trip to the host is cheap, and a certificate of its own compiles only once.
         apart = jax.default_backend() == "cpu" and not self.layout.spread
         advance = loop.advance if apart else loop.advance_and_settle
-        if len(state.lanes.status) > 1 and self.takes_turns:
+        if len(state.lanes.status) > 1 and self.in_turns:
             advance = turns.advance
         # A device goes on whatever becomes of its own lanes, to keep time with the others.
         fewest = -1 if self.layout.spread else fewest

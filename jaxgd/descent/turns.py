@@ -10,24 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgd.core.jaxprs import effort
 from jaxgd.core.vectors import select
 from jaxgd.descent import loop
 from jaxgd.descent.loop import State
 from jaxgd.descent.status import RUNNING
 from jaxgd.descent.task import Task
-
-_FEWEST_OPERATIONS = 5e4  # in the cost; a smaller one is mostly overhead, which a batch shares
-_FEWEST_USES = 20  # of each number that the lanes share; for fewer, a batch gains by one read
-
-
-def pays(task: Task) -> bool:
-    """Whether a lane alone keeps a core busy, as a network does and a linear model does not."""
-    cost, batches = task.batch_cost or task.problem.cost, task.batches
-    data = sum(leaf.size for leaf in jax.tree.leaves(task.problem.data))
-    shared = data * batches.size // batches.rows if batches else data
-    shared += sum(constant.size for constant in cost.constants)
-    return effort(cost.program).operations >= max(_FEWEST_OPERATIONS, _FEWEST_USES * shared)
 
 
 def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
@@ -46,7 +33,8 @@ def advance(task: Task, state: State, until: Any, fewest: Any) -> State:
 def _turn(task: Task, clock: loop.Clock, until: Any, lane: Any, state: State) -> State:
     """Takes one lane from `clock` to `until`. The state keeps the clock that got furthest."""
     own = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, lane, 1), state[:3])
-    alone = loop.advance_and_settle(task, State(*own, state.window, clock), until, 0, slides=False)
+    alone = State._make((*own, state.window, clock))
+    alone = loop.advance_and_settle(task, alone, until, 0, slides=False)
     put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=lane, axis=0)
     furthest = select(alone.clock.step >= state.clock.step, alone.clock, state.clock)
-    return State(*jax.tree.map(put, state[:3], alone[:3]), state.window, furthest)
+    return State._make((*jax.tree.map(put, state[:3], alone[:3]), state.window, furthest))

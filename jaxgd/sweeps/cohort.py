@@ -1,7 +1,6 @@
 """Lanes that run together. Those that finish leave the batch, and the rest are dealt out anew."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,15 +17,13 @@ from jaxgd.descent.outcome import Outcome
 from jaxgd.descent.plan import Plan
 from jaxgd.descent.status import RUNNING, Status, healthy
 from jaxgd.descent.threads import side_by_side
+from jaxgd.sweeps.cores import share
 from jaxgd.sweeps.pieces import cut
 
 # A smaller batch is a new compile, so it has to save at least this many operations in each step.
 _WORTH_A_COMPILE = {"cpu": 2e5, "gpu": 2e8}
 _SHORT_RUN = 5000  # steps; in a shorter run, each has to save that much more
 _SINGLY_UP_TO = 8  # on a CPU, a batch this small is slower than its lanes one after another
-_WORTH_A_BATCH = 10**8  # operations in a whole run, which then outweigh the host's share
-_FEWEST_VMAPPED = 16  # lanes in a thread's batch
-_BATCHES_A_THREAD = 8  # of lanes that take turns, so that no thread idles when some lanes end
 
 
 class Batch(NamedTuple):
@@ -46,13 +43,17 @@ class Cohort:
             batches = dataclasses.replace(task.batches, seeds=driver.layout.put(settings["seed"]))
             driver = dataclasses.replace(driver, task=dataclasses.replace(task, batches=batches))
             settings["stream"] = np.arange(len(lanes), dtype=np.int32)
+        largest, in_turns = share(plan, driver, len(lanes))
+        driver = dataclasses.replace(driver, in_turns=in_turns)
+        width = driver.layout.width
+        self.largest = min(most, width * math.ceil(largest / width))  # of the batches
         self.plan, self.driver, self.size, self.most = plan, driver, len(lanes), most
         self.parked: Any = None  # all lanes and their history, on the host, once any has left
         beginning = plan.start.of_lanes(lanes), settings, plan.place
         if saved is None:
             self.live = [Batch(np.arange(len(lanes)), driver.begin(*beginning))]
-            if self._first_size < self.size:  # neighbours in a grid end together, so part them
-                self._deal(0, self._first_size, np.random.default_rng(0).permutation(self.size))
+            if self.largest < self.size:  # neighbours in a grid end together, so part them
+                self._deal(0, self.largest, np.random.default_rng(0).permutation(self.size))
         else:
             self._restore(saved, driver.blank(*beginning))
 
@@ -74,20 +75,9 @@ class Cohort:
         left = sum((last - chunk.step) * int(chunk.running.sum()) for _, chunk in self.live)
         return 1 - left / max(1, self.size * (last - first))
 
-    @functools.cached_property
-    def _first_size(self) -> int:
-        """The lanes in each of the first batches: few enough to keep every thread busy."""
-        driver = self.driver
-        count = min(driver.threads, self.size // _FEWEST_VMAPPED)
-        count = driver.threads * _BATCHES_A_THREAD if driver.takes_turns else count
-        work = self.size * self.plan.likely_steps * driver.task.operations
-        count = max(1, min(count, work // _WORTH_A_BATCH)) if driver.threads > 1 else 1
-        width = driver.layout.width
-        return min(self.most, width * math.ceil(self.size / count / width))
-
     def _smaller(self, size: int) -> int:
         """The next batch size down, or zero if that would not pay."""
-        if self.driver.takes_turns:
+        if self.driver.in_turns:
             return 0
         width = self.driver.layout.width
         each = size // width
@@ -157,7 +147,7 @@ class Cohort:
 
     def _finish(self, rows: np.ndarray, evaluate: bool) -> Outcome:
         """The outcome of some parked lanes."""
-        parts = list(cut(rows, self._first_size))
+        parts = list(cut(rows, self.largest))
         with side_by_side(min(self.driver.threads, len(parts))) as spread:
             outcomes = list(
                 spread(
@@ -195,8 +185,8 @@ class Cohort:
         width = self.driver.layout.width
         for i in reversed(range(len(self.live))):  # on the same devices, none of this does anything
             size = len(self.live[i].rows)
-            if size % width or size > self._first_size:
-                self._deal(i, min(self._first_size, width * math.ceil(size / width)))
+            if size % width or size > self.largest:
+                self._deal(i, min(self.largest, width * math.ceil(size / width)))
         for i in reversed(range(len(self.live))):
             self._shrink(i)
 

@@ -63,14 +63,14 @@ def test_groups_and_pieces_resume_with_their_verdicts(tmp_path, monkeypatch):
     run = functools.partial(converging, max_steps=1000)
     expected = run()
     assert set(expected.status) > {Status.CONVERGED, Status.MAX_STEPS}
-    _, folders = folders_left_by_kills(run, tmp_path, 700)
+    _, folders = folders_left_by_kills(run, tmp_path, 704)  # a GPU takes 16 steps at a time
     for folder in folders:
         runs = run(checkpoint=shutil.copytree(folder, tmp_path / "resumed" / folder.name))
         assert identical([*map(outcome, runs)], [*map(outcome, expected)])
 
     with pytest.warns(jaxgd.CheckpointWarning, match="not finished"):
         begun = jaxgd.load(folders[0])
-    assert begun.steps.tolist() == [700, expected.steps[2]]
+    assert begun.steps.tolist() == [704, expected.steps[2]]
     loaded = jaxgd.load(folders[-1])
     assert loaded.settings["optimizer"][0] == "sgd"
     assert len(set(loaded.settings["optimizer"])) == 2

@@ -1,0 +1,53 @@
+"""Decides how a CPU's cores share a piece's lanes. The limits are where timings cross over."""
+
+import math
+from typing import NamedTuple
+
+import jax
+
+from jaxgd.core.jaxprs import effort
+from jaxgd.descent.driver import Driver
+from jaxgd.descent.plan import Plan
+from jaxgd.descent.task import Task
+
+_WORTH_A_BATCH = 2 * 10**8  # operations in a whole run, which then outweigh the host's share
+_BATCHES_A_THREAD = 8  # of lanes that take turns, so that no thread idles when some lanes end
+_LANES_A_SHUFFLE = 8  # each batch shuffles the rows for every seed
+_IN_CACHE = 2**18  # numbers
+
+
+class Sharing(NamedTuple):
+    size: int  # the lanes in each of the first batches
+    in_turns: bool  # a batch runs its lanes one after another
+
+
+def share(plan: Plan, driver: Driver, lanes: int) -> Sharing:
+    task, threads = driver.task, driver.threads
+    most = lanes * plan.likely_steps * task.operations // _WORTH_A_BATCH
+    if not driver.layout.on_one_cpu or most < 2:
+        return Sharing(lanes, False)
+    in_turns = _is_faster_alone(task, lanes / threads)
+    if in_turns:
+        shuffles = len(task.batches.seeds) if task.batches and not task.batches.replace else 0
+        count = lanes // (_LANES_A_SHUFFLE * shuffles) if shuffles else lanes
+        count = threads * min(max(1, count // threads), _BATCHES_A_THREAD)
+    else:
+        # XLA shares out a product with large data by itself, and then reads them only once.
+        count = threads if _shared(task) <= _IN_CACHE else 1
+    return Sharing(math.ceil(lanes / min(count, most)), in_turns)
+
+
+def _is_faster_alone(task: Task, lanes: float) -> bool:
+    """A vmapped batch spares its `lanes` overheads and reads, but pushes them out of the cache."""
+    cost = task.batch_cost or task.problem.cost
+    operations, shared = effort(cost.program).operations, _shared(task)
+    if operations >= max(5e4, 20 * shared):  # as in a network, where products fill a core already
+        return True
+    return shared <= _IN_CACHE and lanes <= min(16, math.sqrt(operations) / 20)
+
+
+def _shared(task: Task) -> int:
+    """How many numbers every lane reads in a step."""
+    data = sum(leaf.size for leaf in jax.tree.leaves(task.problem.data))
+    data = data * task.batches.size // task.batches.rows if task.batches else data
+    return data + sum(constant.size for constant in task.problem.cost.constants)
