@@ -1,4 +1,4 @@
-"""Gives a plan a fused GPU kernel, where one can do the work and was measured to be faster."""
+"""Gives a plan a fused kernel, where one can do the work and was measured to be faster."""
 
 import dataclasses
 import functools
@@ -15,7 +15,14 @@ from jaxgd.core.vectors import shapes
 from jaxgd.descent import loop
 from jaxgd.descent.call import Call
 from jaxgd.descent.devices import Layout
-from jaxgd.descent.kernel import FEWEST_LANES, MANY_LANES, ONE_PASS, WHOLE_LOOP, Kernel
+from jaxgd.descent.kernel import (
+    FEWEST_LANES,
+    MANY_LANES,
+    ONE_PASS,
+    ROW_TILES,
+    WHOLE_LOOP,
+    Kernel,
+)
 from jaxgd.descent.plan import Plan
 from jaxgd.descent.starts import Start
 from jaxgd.descent.task import Task
@@ -36,7 +43,7 @@ def fused(call: Call, plan: Plan, layout: Layout, halved: dict[int, Any]) -> Pla
     if not call.options.fast or task.noisy or task.optimizer.reads_value:
         return plan
     if not _on_one_hopper(layout, task, plan.start):
-        return plan
+        return _tiled(plan) if layout.on_one_cpu else plan
     start = shapes(plan.start.of_lanes(slice(1)))
     settings = shapes({name: values[:1] for name, values in plan.settings.items()})
     for kernel in _candidates(task, plan.start.like, len(plan.settings["seed"]), halved):
@@ -45,6 +52,24 @@ def fused(call: Call, plan: Plan, layout: Layout, halved: dict[int, Any]) -> Pla
         if _lowers(structure, tuple(leaves), matmul_precision()):
             return dataclasses.replace(plan, task=chosen)
     return plan
+
+
+def _tiled(plan: Plan) -> Plan:
+    task, lanes = plan.task, len(plan.settings["seed"])
+    cost, data = task.problem.cost, task.problem.data
+    matrices = [x.shape for x in jax.tree.leaves((data, cost.constants)) if x.ndim == 2]
+    if any(_tiles_pay(shape, lanes) for shape in matrices):  # or else spare the proof
+        form = _form_of(task, plan.start.like)
+        if form and _tiles_pay(form.shape, lanes):
+            kernel = Kernel(ROW_TILES, form)
+            return dataclasses.replace(plan, task=dataclasses.replace(task, kernel=kernel))
+    return plan
+
+
+def _tiles_pay(shape: tuple[int, ...], lanes: int) -> bool:
+    """Whether X or the predictions outgrow the cache, and the products do not outweigh that."""
+    n, d = shape
+    return n >= _FEWEST_ROWS and min(d, lanes) <= 128 and (n * d >= 2**24 or n * lanes >= 2**21)
 
 
 def _on_one_hopper(layout: Layout, *inputs: Any) -> bool:
@@ -63,12 +88,11 @@ def _candidates(task: Task, like: Any, lanes: int, halved: dict[int, Any]) -> It
     cost, data = task.problem.cost, task.problem.data
     if effort(cost.program).operations <= _WHOLE_LOOP_OPERATIONS and lanes <= _WHOLE_LOOP_LANES:
         yield Kernel(WHOLE_LOOP)
-    counts = (len(jax.tree.leaves(tree)) for tree in (like, data))
-    if not (form := _form(cost.program, cost.first_argument, *counts)):
+    if not (form := _form_of(task, like)):
         return
     X = form.matrix(cost, like, data)
     n, d = X.shape
-    if n < _FEWEST_ROWS:
+    if n < _FEWEST_ROWS or X.dtype != np.float32:
         return
     if lanes == 1 and n * d >= _ONE_PASS_ENTRIES and d in _ONE_PASS_COLUMNS:
         yield Kernel(ONE_PASS, form)
@@ -79,6 +103,12 @@ def _candidates(task: Task, like: Any, lanes: int, halved: dict[int, Any]) -> It
             halved[id(X)] = halve(X)
         if halved[id(X)]:
             yield Kernel(MANY_LANES, form, halved[id(X)])
+
+
+def _form_of(task: Task, like: Any) -> Any:
+    cost = task.problem.cost
+    counts = (len(jax.tree.leaves(tree)) for tree in (like, task.problem.data))
+    return _form(cost.program, cost.first_argument, *counts)
 
 
 @functools.lru_cache(maxsize=256)

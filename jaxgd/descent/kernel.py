@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,9 @@ from jaxgd.core.staging import Staged
 from jaxgd.descent.problem import Problem
 
 WHOLE_LOOP, ONE_PASS, MANY_LANES = "whole_loop", "one_pass", "many_lanes"
+ROW_TILES = "row_tiles"
 FEWEST_LANES = 16  # for `many_lanes`, which takes as long for one as for 64
+_TILE_ENTRIES, _TILE_PREDICTIONS, _FEWEST_TILES = 2**20, 2**16, 8
 
 
 @jax.tree_util.register_dataclass
@@ -21,14 +24,19 @@ class Kernel:
     name: str = field(metadata={"static": True})
     form: Any = field(default=None, metadata={"static": True})  # the cost's, as a linear model
     halves: Any = None  # X, as the tensor cores take it
+    rows: int = field(default=0, metadata={"static": True})  # in a tile of `row_tiles`
 
-    def suits(self, lanes: int) -> bool:
+    def for_batch(self, lanes: int) -> "Kernel | None":
         """A sweep's batch shrinks as its lanes finish."""
-        return self.name != MANY_LANES or lanes >= FEWEST_LANES
+        if self.name == ROW_TILES:
+            n, d = self.form.shape
+            rows = max(16, min(_TILE_ENTRIES // d, _TILE_PREDICTIONS // lanes))
+            return dataclasses.replace(self, rows=rows) if n >= _FEWEST_TILES * rows else None
+        return self if self.name != MANY_LANES or lanes >= FEWEST_LANES else None
 
     def values(self, unfused: int) -> int:
         """How many numbers a lane keeps in memory, where XLA would keep `unfused`."""
-        if self.name != MANY_LANES:
+        if self.name not in (MANY_LANES, ROW_TILES):
             return unfused
         return effort(self.form.before).values + effort(self.form.after).values
 
@@ -51,12 +59,13 @@ class _FusedCost:
         return self.cost.result
 
     def __call__(self, *args: Any) -> Any:
-        from jaxgd.kernels import many_lanes, one_pass
-
         form = self.kernel.form
         row, X = form.row if self.with_value else form.row.lossless, form.matrix(self.cost, *args)
-        if self.kernel.name == ONE_PASS:
-            sums = functools.partial(one_pass.sums, row, X)
-        else:
-            sums = functools.partial(many_lanes.sums, row, len(X), self.kernel.halves)
+        kernel = importlib.import_module(f"jaxgd.kernels.{self.kernel.name}")
+        own = {
+            ONE_PASS: (X,),
+            MANY_LANES: (len(X), self.kernel.halves),
+            ROW_TILES: (self.kernel.rows, X),
+        }
+        sums = functools.partial(kernel.sums, row, *own[self.kernel.name])
         return form(self.cost, sums, *args)

@@ -70,8 +70,8 @@ def advance(task: Task, state: State, until: Any, fewest: Any, slides: bool = Tr
 
     Without `slides`, the state's window must reach that far already.
     """
-    if task.kernel and not task.kernel.suits(len(state.lanes.status)):
-        task = dataclasses.replace(task, kernel=None)
+    kernel = task.kernel and task.kernel.for_batch(len(state.lanes.status))
+    task = dataclasses.replace(task, kernel=kernel)
 
     def unfinished(state: State) -> jax.Array:
         return state.is_due(until, fewest) & ~jnp.any(state.lanes.status == HOPEFUL)

@@ -1,1 +1,1 @@
-"""Fused kernels for Hopper GPUs, written in Pallas's Mosaic GPU."""
+"""Fused kernels for Hopper GPUs, written in Pallas's Mosaic GPU, and row tiles for CPUs."""

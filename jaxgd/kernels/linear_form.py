@@ -43,16 +43,18 @@ class Row:
     jaxpr: Jaxpr
     learned: tuple[int, ...]  # the scalars that depend on the parameters
 
-    def __call__(self, z: Any, columns: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
+    def __call__(
+        self, z: Any, columns: Sequence[Any], scalars: Sequence[Any], native: bool = False
+    ) -> list[Any]:
         """The derivative in z, the loss, and the derivative in each learned scalar."""
         # A scalar's derivative is linear in sums over the rows, so each row has a share in it.
-        return evaluate(self.jaxpr, [z, *columns, *scalars], lambda _, summands: summands)
+        return evaluate(self.jaxpr, [z, *columns, *scalars], lambda _, summands: summands, native)
 
     @functools.cached_property
     def lossless(self) -> "Row":
         """The same derivatives, with NaN for a loss that then takes no time."""
-        slope, _, *others = self.jaxpr.outvars
-        nan = jax.make_jaxpr(lambda: np.float32("nan"))().jaxpr.outvars[0]
+        slope, loss, *others = self.jaxpr.outvars
+        nan = jax.make_jaxpr(lambda: _dtype(loss).type("nan"))().jaxpr.outvars[0]
         return Row(part(self.jaxpr, self.jaxpr.invars, [slope, nan, *others]), self.learned)
 
 
@@ -64,6 +66,7 @@ class Sums(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class LinearForm:
     position: int  # where X is among the inputs of the cost's jaxpr
+    shape: tuple[int, ...]  # of X
     before: Program  # the cost's arguments -> (w, columns, scalars)
     row: Row
     after: Program  # the cost's arguments, then the sum -> the cost's result
@@ -118,13 +121,15 @@ def recognise(program: Program, parameters: range, settings: int) -> LinearForm:
         raise UnsupportedError("the rows take more from the parameters than one product")
     if not predicted.isdisjoint(scalars) or any(_dtype(v) not in DTYPES for v in taken):
         raise UnsupportedError("the rows take a value that a kernel cannot")
-    moving = [i for i, v in enumerate(scalars) if v in learned and _dtype(v) == np.float32]
+    moving = [i for i, v in enumerate(scalars) if v in learned and _dtype(v).kind == "f"]
+    if any(_dtype(v) != _dtype(z) for v in (X, w, total, *(scalars[i] for i in moving))):
+        raise UnsupportedError("the rows are not all in one precision")
     row = _row(part(rows, [z, *columns, *scalars], [losses]), len(columns), tuple(moving))
 
     ahead = jax.tree.flatten((w, columns, scalars))
     before = Program(part(jaxpr, inputs, ahead[0]), ahead[1])
     after = Program(part(jaxpr, [*inputs, total], jaxpr.outvars), program.output)
-    return LinearForm(inputs.index(X), before, row, after)
+    return LinearForm(inputs.index(X), shape(X), before, row, after)
 
 
 def _dtype(atom: Any) -> Any:
@@ -147,7 +152,7 @@ def _product(eqn: JaxprEqn, learned: set[Var], data: set[Var]) -> tuple[Any, Any
     if eqn.primitive.name != "dot_general" or not all(isinstance(v, Var) for v in eqn.invars):
         return None
     summed, batched = eqn.params["dimension_numbers"]
-    if batched[0] or any(_dtype(v) != np.float32 for v in (*eqn.invars, *eqn.outvars)):
+    if batched[0] or _dtype(eqn.outvars[0]) not in (np.float32, np.float64):
         return None
     for X, w, axes in zip(eqn.invars, eqn.invars[::-1], summed, strict=True):
         if X in data and w in learned and tuple(axes) == (1,) and shape(X)[1:] == (count(w),):
@@ -159,7 +164,7 @@ def _sum(eqn: JaxprEqn, predicted: set[Var], rows: int) -> tuple[Any, Any] | Non
     if eqn.primitive.name != "reduce_sum" or eqn.outvars[0] not in predicted:
         return None
     losses, total = eqn.invars[0], eqn.outvars[0]
-    whole = count(losses) == rows and not shape(total) and _dtype(total) == np.float32
+    whole = count(losses) == rows and not shape(total)
     return (losses, total) if whole else None
 
 

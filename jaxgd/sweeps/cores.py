@@ -13,6 +13,7 @@ from jaxgd.descent.task import Task
 _WORTH_A_BATCH = 2 * 10**8  # operations in a whole run, which then outweigh the host's share
 _BATCHES_A_THREAD = 8  # of lanes that take turns, so that no thread idles when some lanes end
 _LANES_A_SHUFFLE = 8  # each batch shuffles the rows for every seed
+_LANES_A_READ = 8
 _IN_CACHE = 2**18  # numbers
 
 
@@ -31,9 +32,10 @@ def share(plan: Plan, driver: Driver, lanes: int) -> Sharing:
         shuffles = len(task.batches.seeds) if task.batches and not task.batches.replace else 0
         count = lanes // (_LANES_A_SHUFFLE * shuffles) if shuffles else lanes
         count = threads * min(max(1, count // threads), _BATCHES_A_THREAD)
-    else:
-        # XLA shares out a product with large data by itself, and then reads them only once.
-        count = threads if _shared(task) <= _IN_CACHE else 1
+    elif _shared(task) <= _IN_CACHE:
+        count = threads
+    else:  # each batch reads the data anew, and without tiles XLA shares out the products itself
+        count = max(1, min(threads, lanes // _LANES_A_READ)) if task.kernel else 1
     return Sharing(math.ceil(lanes / min(count, most)), in_turns)
 
 
