@@ -13,7 +13,7 @@ from jaxgd.analytic.binding import bound
 from jaxgd.analytic.quadratics import quadratic, refusal
 from jaxgd.analytic.reduction import Reduction, derivatives, value_and_gradient
 from jaxgd.analytic.theory import Quadratic
-from jaxgd.core.inputs import as_params, stage_cost
+from jaxgd.core.inputs import as_params, stage_plain_cost
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, norm, size, unflatten
@@ -62,7 +62,7 @@ class Problem:
         if self.exact is not None or size(self.start) > _DENSE_UP_TO:
             return self.exact
         with accurate_products():
-            staged = _staged(self.cost, self.start, self.data)
+            staged = stage_plain_cost(self.cost, self.start, self.data)
             _, hessian = derivatives(staged, self.minimizer, self.data)
         noise = 10 * coarsest_eps(self.start)
         if not np.isfinite(hessian).all() or decompose(hessian, 0.0).lowest <= noise:
@@ -92,7 +92,7 @@ def problem(
     """
     name = str(name or getattr(getattr(cost, "func", cost), "__name__", "cost"))
     (cost, data), start = bound(cost, data), jax.tree.map(jnp.array, as_params(start))
-    staged = _staged(cost, start, data)
+    staged = stage_plain_cost(cost, start, data)
     reason, minimum = refusal(staged, start), np.nan
     if minimizer is not None:
         _check_shapes("The minimizer", minimizer := as_params(minimizer), start)
@@ -108,10 +108,6 @@ def problem(
     if made._distance(start) <= 10 * coarsest_eps(start) * norm(flatten(start)):
         raise ValueError("The start is already at the minimum: start somewhere else.")
     return made
-
-
-def _staged(cost: Callable[..., Any], start: Any, data: tuple[Any, ...]) -> Staged:
-    return stage_cost(lambda params, data: (cost(params, *data), {}), start, data)
 
 
 def _check_shapes(what: str, params: Any, start: Any) -> None:

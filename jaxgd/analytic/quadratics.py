@@ -11,7 +11,7 @@ from jaxgd.analytic.binding import bound
 from jaxgd.analytic.proof import obstacle
 from jaxgd.analytic.reduction import MOST_PARAMETERS, reduce, value_and_gradient
 from jaxgd.analytic.theory import Quadratic
-from jaxgd.core.inputs import as_params, parameter_inputs, stage_cost
+from jaxgd.core.inputs import as_params, parameter_inputs, stage_plain_cost
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, is_complex, size, unflatten
@@ -25,7 +25,7 @@ def quadratic(cost: Callable[..., Any], start: Any, *data: Any) -> Quadratic:
         ValueError: The cost's jaxpr does not prove it quadratic, or it has no minimum.
     """
     (cost, data), start = bound(cost, data), as_params(start)
-    staged = stage_cost(lambda params, data: (cost(params, *data), {}), start, data)
+    staged = stage_plain_cost(cost, start, data)
     if reason := refusal(staged, start):
         raise ValueError(reason)
     reduction = reduce(staged, _off_zero(staged, start, data), data)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgd.core.arrays import as_array, is_table
 from jaxgd.core.broadcasts import refuse_accidental_broadcast
+from jaxgd.core.closures import refuse_ruined_constants
 from jaxgd.core.precision import narrow
 from jaxgd.core.staging import Staged, stage
 
@@ -131,6 +132,13 @@ def stage_cost(cost: Callable[..., Any], params: Any, *rest: Any) -> Staged:
 
     staged = stage(checked, params, *rest)
     refuse_accidental_broadcast(staged.program, parameter_inputs(staged, params))
+    return staged
+
+
+def stage_plain_cost(cost: Callable[..., Any], params: Any, data: tuple[Any, ...]) -> Staged:
+    """Stages a cost that has no metrics, as a function of `(params, data)`."""
+    staged = stage_cost(lambda params, data: (cost(params, *data), {}), params, data)
+    refuse_ruined_constants(cost, staged)
     return staged
 
 

@@ -79,13 +79,13 @@ def _recipe(value: Any, reads_code: bool, depth: int) -> Hashable:
         raise _OpaqueError
     if value is None or kind in (bool, int, float, complex, str) or isinstance(value, np.dtype):
         return kind, repr(value)  # as a number, -0.0 would equal 0.0
-    if kind in (tuple, list, dict) or (issubclass(kind, tuple) and _in_library(kind.__module__)):
+    if kind in (tuple, list, dict) or (issubclass(kind, tuple) and in_library(kind.__module__)):
         if len(value) > _LONGEST:
             raise _OpaqueError
         return kind, *map(inner, value.items() if kind is dict else value)
     if kind is functools.partial:
         return kind, inner((value.func, value.args, value.keywords, vars(value)))
-    if kind is types.FunctionType and not _in_library(value.__globals__.get("__name__")):
+    if kind is types.FunctionType and not in_library(value.__globals__.get("__name__")):
         if not reads_code or (paths := _globals_read(value.__code__)) is None:
             raise _OpaqueError
         read = [_look_up(path, value.__globals__) for path in paths]
@@ -105,7 +105,7 @@ def _bound_values(function: types.FunctionType) -> tuple[Any, ...]:
     return cells, function.__defaults__, function.__kwdefaults__, vars(function)
 
 
-def _in_library(module: Any) -> bool:
+def in_library(module: Any) -> bool:
     name = f"{module}."
     return name.startswith(_LIBRARIES) and not name.startswith("jax.experimental.")  # has file I/O
 
@@ -113,7 +113,7 @@ def _in_library(module: Any) -> bool:
 def _is_library_name(value: Any) -> bool:
     """Whether a library defines it at a module's top level, unlike `jax.custom_vjp(jnp.sign)`."""
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
-    if not (callable(value) and _in_library(module) and isinstance(name, str)):
+    if not (callable(value) and in_library(module) and isinstance(name, str)):
         return False
     return getattr(sys.modules.get(str(module)), name, None) is value
 
@@ -132,7 +132,7 @@ def _look_up(path: tuple[str, ...], scope: dict[str, Any]) -> Any:
 def _globals_read(code: types.CodeType) -> tuple[tuple[str, ...], ...] | None:
     """Each global name with the attributes that follow it, or None if the code reaches further."""
     paths: list[list[str]] = []
-    for part in _nested(code):
+    for part in nested_code(code):
         path: list[str] = []
         for step in dis.get_instructions(part):
             rebinds = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
@@ -148,8 +148,8 @@ def _globals_read(code: types.CodeType) -> tuple[tuple[str, ...], ...] | None:
     return tuple(dict.fromkeys(map(tuple, paths)))
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.core.closures import refuse_ruined_constants
 from jaxgd.core.inputs import stage_cost
 from jaxgd.core.linear import Linear
 from jaxgd.core.recipes import once
@@ -34,7 +35,9 @@ def stage_user_cost(call: Call, like: Any, data: Any, settings: Any, rows: int) 
 
     arguments = like, data, shapes(settings, drop=1), np.int32(0)
     code = "cost", call.cost, dict(call.routes.cost), rows, bool(call.options.has_aux)
-    return once(lambda: stage_cost(cost, *arguments), code, arguments, (like, data))
+    staged = once(lambda: stage_cost(cost, *arguments), code, arguments, (like, data))
+    refuse_ruined_constants(call.cost, staged)
+    return staged
 
 
 def _named(tree: Any) -> dict[str, jax.Array]:
@@ -61,6 +64,7 @@ def stage_record(record: Any, like: Any, metrics: Mapping[str, Any]) -> Staged |
 
 def stage_score(score: Callable[[Any], Any], like: Any) -> Staged:
     staged = stage(lambda params: jnp.asarray(score(params)) * 1.0, like)
+    refuse_ruined_constants(score, staged)
     if staged.result.shape:
         raise ValueError(f"score must return a scalar, not shape {staged.result.shape}.")
     return staged

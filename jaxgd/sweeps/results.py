@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxgd.core.display import html_table
 from jaxgd.core.tables import frame
+from jaxgd.descent.optimizers import is_ready
 from jaxgd.descent.results import ConvergenceError, Fit, History
 from jaxgd.descent.status import Status, healthy
 from jaxgd.sweeps import parts, ranking
-from jaxgd.sweeps.grid import Grid, plain
+from jaxgd.sweeps.grid import Grid, classes, plain
 from jaxgd.sweeps.parts import Part, Store, Summary
 
 
@@ -197,7 +198,9 @@ class Sweep:
     def _beside_settings(self, lanes: Any, outcomes: dict[str, Any], without: str = "") -> Any:
         outcomes = {name: column for name, column in outcomes.items() if column is not None}
         settings = {
-            f"{name}_setting" if name in outcomes else name: _labels(self.settings[name][lanes])
+            f"{name}_setting" if name in outcomes else name: _labels(name, self.settings[name])[
+                lanes
+            ]
             for name in self._names
             if name != without
         }
@@ -247,8 +250,16 @@ def _on_edge(name: str, column: np.ndarray, lane: int) -> bool:
     return bool(low < high and column[lane] in (low, high))
 
 
-def _labels(column: np.ndarray) -> np.ndarray:
-    """Values that a data frame can hold: a function by its name, and other objects as text."""
+def _labels(axis: str, column: np.ndarray) -> np.ndarray:
+    """Values that a data frame can hold: a function by its name, and other objects as text.
+
+    A ready optimizer has nothing readable, so it goes by its place among the axis's values.
+    """
     if column.dtype != object:
         return column
-    return np.array([str(getattr(value, "__name__", value)) for value in column])
+    return np.array(
+        [
+            f"{axis}[{place}]" if is_ready(value) else str(getattr(value, "__name__", value))
+            for place, value in zip(classes([column], len(column)), column, strict=True)
+        ]
+    )

@@ -64,6 +64,41 @@ def test_bound_data_are_checked_too():
         jaxgd.minimize(functools.partial(line, x=1.7e9 + X, y=Y), (0, 0))
 
 
+TIMES = 1.7e9 + X
+
+
+class Experiment:
+    def __init__(self):
+        self.columns = {"time": 1_700_000_000_000 + np.arange(3)}
+
+    def cost(self, theta):
+        return line(theta, self.columns["time"], Y)
+
+
+def closing_over(times):
+    return lambda theta: line(theta, times, Y)
+
+
+@pytest.mark.parametrize("call", [jaxgd.minimize, jaxgd.analytic.quadratic])
+@pytest.mark.parametrize(
+    ("cost", "name"),
+    [
+        (lambda theta: line(theta, TIMES, Y), "TIMES"),
+        (lambda theta: sum(line(theta, TIMES, Y) for _ in range(2)), "TIMES"),
+        (closing_over(1.7e9 + X), "times"),
+        (Experiment().cost, r"self.columns\['time'\]"),
+    ],
+)
+def test_data_that_the_cost_closes_over_are_checked_too(call, cost, name):
+    with pytest.raises(ValueError, match=f"^{name} .* Subtract an offset"):
+        call(cost, (0, 0))
+
+
+def test_a_closure_may_remove_the_offset_itself():
+    fit = jaxgd.minimize(lambda theta: line(theta, TIMES - 1.7e9, Y), (0, 0))
+    np.testing.assert_allclose(fit.params, (2 / 3, 1 / 2), rtol=2e-4)
+
+
 def test_float64_keeps_such_data(float64):
     assert (converted(1.7e9 + X) - 1.7e9).tolist() == X.tolist()
 

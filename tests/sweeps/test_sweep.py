@@ -43,6 +43,12 @@ def test_tables_and_repr():
         runs.cost[0] = 0
 
 
+def test_a_table_tells_ready_optimizers_apart():
+    over = {"optimizer": [optax.sgd(0.1), optax.sgd(0.01), optax.sgd]}
+    table = jaxgd.sweep(line, (0, 0), X, Y, over=over, steps=1).table()
+    assert list(table["optimizer"]) == ["optimizer[0]", "optimizer[1]", "sgd"]
+
+
 def test_lanes_that_turn_nan_harm_no_other():
     def cost(w):
         return w - jnp.log(w)
