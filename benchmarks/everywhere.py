@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -15,7 +16,15 @@ import optax
 
 import jaxgd
 from benchmarks.harness import measure, peak_memory, seconds, timed
-from benchmarks.jobs.descent import by_hand, classification, compiled, logistic, regression, squares
+from benchmarks.jobs.descent import (
+    by_hand,
+    classification,
+    compiled,
+    cross_entropy,
+    logistic,
+    regression,
+    squares,
+)
 
 
 def warm(call):
@@ -31,7 +40,11 @@ def overheads():
         "import time, jax, optax; start = time.perf_counter();"
         "from jaxgd import minimize; print(time.perf_counter() - start)"
     )
-    imports = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)]
+    # With bytecode, as an installed package has: the first process writes it.
+    with tempfile.TemporaryDirectory() as cache:
+        settings = {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        run = functools.partial(subprocess.check_output, env=os.environ | settings)
+        imports = [float(run([sys.executable, "-c", script])) for _ in range(4)][1:]
     print(f"importing minimize after jax and optax: {seconds(np.median(imports))} (target 150 ms)")
 
 
@@ -110,6 +123,43 @@ def survey():
         )
 
 
+def sweeps():
+    """Sweeps with nothing to drop or reduce, beside a vmapped hand-written loop."""
+
+    def network(rows, width):
+        (X, y), rng = classification(rows, 20), np.random.default_rng(0)
+        hidden = jnp.array(rng.normal(size=(20, width)) / 5, "f")
+        start = {"hidden": hidden, "bias": jnp.zeros(width), "out": jnp.zeros((width, 2))}
+        return f"network 20-{width}-2 on {rows:,} rows", cross_entropy, start, X, y.astype(int)
+
+    def linear(n, d):
+        return f"logistic {n:,}×{d}", logistic, jnp.zeros(d), *classification(n, d)
+
+    cases = [
+        (network(24, 6), 500, 2000),
+        (network(1500, 200), 12, 100),
+        (linear(3000, 12), 7, 5000),
+        (linear(700, 25), 300, 3000),
+        (linear(700, 25), 300, 300),
+        (linear(150_000, 40), 50, 30),
+        (linear(60_000, 8), 50, 2000),
+    ]
+    for (title, cost, start, *data), lanes, steps in cases:
+        rates = np.geomspace(1e-4, 1e-2, lanes, dtype="f")
+
+        def one(rate, *data, cost=cost, start=start, steps=steps):
+            return by_hand(cost, steps, start, optax.adam(rate), *data)
+
+        options = {"optimizer": optax.adam, "learning_rate": rates, "steps": steps}
+        runs, first, ours = measure(functools.partial(jaxgd.sweep, cost, start, *data, **options))
+        hand = warm(compiled(jax.vmap(one, (0, None, None)), rates, *data))
+        print(
+            f"{title}, {lanes} rates, {steps:,} steps, {runs.path}: {seconds(ours)}, "
+            f"first call {seconds(first)}; by hand {seconds(hand)}",
+            flush=True,
+        )
+
+
 def calls():
     """Each public call, from three rows to a gigabyte."""
     lams, rates = np.geomspace(1e-3, 1e3, 50), np.geomspace(1e-3, 1, 100)
@@ -137,7 +187,7 @@ def calls():
 
 
 if __name__ == "__main__":
-    parts = overheads, growth, million_lanes, judging, ctrl_c, survey, calls
+    parts = overheads, growth, million_lanes, judging, ctrl_c, survey, sweeps, calls
     parts = {part.__name__: part for part in parts}
     for name in sys.argv[1:] or parts:
         parts[name]()

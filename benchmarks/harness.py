@@ -79,7 +79,7 @@ def difference(ours, theirs):
 
 
 def seconds(value):
-    return f"{value:.3g} s" if value >= 1 else f"{value * 1e3:.3g} ms"
+    return f"{value:.3g} s" if value >= 0.9995 else f"{value * 1e3:.3g} ms"
 
 
 def run(name, race):

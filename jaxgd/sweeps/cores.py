@@ -14,6 +14,7 @@ _WORTH_A_BATCH = 2 * 10**8  # operations in a whole run, which then outweigh the
 _BATCHES_A_THREAD = 8  # of lanes that take turns, so that no thread idles when some lanes end
 _LANES_A_SHUFFLE = 8  # each batch shuffles the rows for every seed
 _LANES_A_READ = 8
+_BATCH_VALUES, _FEWEST_HELD = 2**21, 128  # a larger batch leaves the cache
 _IN_CACHE = 2**18  # numbers
 
 
@@ -33,7 +34,8 @@ def share(plan: Plan, driver: Driver, lanes: int) -> Sharing:
         count = lanes // (_LANES_A_SHUFFLE * shuffles) if shuffles else lanes
         count = threads * min(max(1, count // threads), _BATCHES_A_THREAD)
     elif _shared(task) <= _IN_CACHE:
-        count = threads
+        held = max(_FEWEST_HELD, _BATCH_VALUES // max(1, task.values))
+        count = threads * math.ceil(lanes / held / threads)
     else:  # each batch reads the data anew, and without tiles XLA shares out the products itself
         count = max(1, min(threads, lanes // _LANES_A_READ)) if task.kernel else 1
     return Sharing(math.ceil(lanes / min(count, most)), in_turns)

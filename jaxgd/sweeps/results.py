@@ -197,13 +197,9 @@ class Sweep:
 
     def _beside_settings(self, lanes: Any, outcomes: dict[str, Any], without: str = "") -> Any:
         outcomes = {name: column for name, column in outcomes.items() if column is not None}
-        settings = {
-            f"{name}_setting" if name in outcomes else name: _labels(name, self.settings[name])[
-                lanes
-            ]
-            for name in self._names
-            if name != without
-        }
+        names = [name for name in self._names if name != without]
+        labels = {name: _labels(name, self.settings[name])[lanes] for name in names}
+        settings = {f"{n}_setting" if n in outcomes else n: labels[n] for n in names}
         return settings | outcomes
 
     def _counts(self) -> str:
