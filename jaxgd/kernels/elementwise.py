@@ -122,6 +122,8 @@ def apply(eqn: JaxprEqn, operands: Sequence[Any], native: bool = False) -> Any:
         return _integer_pow(operands[0], eqn.params["y"])
     if name == "pow" and isinstance(power := eqn.invars[1], Literal) and power.val % 1 == 0:
         return _integer_pow(operands[0], int(power.val))
+    if native and name == "log1p":  # a CPU overlaps elements only while the work on each is short
+        operands = lax.optimization_barrier(operands)
     return (getattr(lax, name) if native and name in _APPROXIMATE else _FUNCTIONS[name])(*operands)
 
 

@@ -23,7 +23,8 @@ def sums(
         first = jnp.minimum(i * height, n - height)
         x, *ys = (lax.dynamic_slice_in_dim(array, first, height) for array in (X, *columns))
         new = first + jnp.arange(height) >= i * height
-        slope, *others = (jnp.where(new, v, 0) for v in row(x @ w, ys, scalars, native=True))
+        z = jnp.tensordot(w, x, (0, 1))  # with w first, lanes vmap to rows that fill whole vectors
+        slope, *others = (jnp.where(new, v, 0) for v in row(z, ys, scalars, native=True))
         shares = slope @ x, jnp.stack([*map(jnp.sum, others)])
         return [*map(_add, carry, shares)]
 

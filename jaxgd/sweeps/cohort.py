@@ -27,7 +27,7 @@ _SINGLY_UP_TO = 8  # on a CPU, a batch this small is slower than its lanes one a
 
 
 class Batch(NamedTuple):
-    rows: np.ndarray  # which of the cohort's lanes
+    rows: np.ndarray  # which of the cohort's lanes; one past the last is padding, which never runs
     chunk: Chunk
 
 
@@ -60,10 +60,10 @@ class Cohort:
     def run(self, until: int, report: Callable[[float], None]) -> None:
         """Takes every running lane to step `until`, and reports the share of work that is done."""
         while due := [i for i, batch in enumerate(self.live) if batch.chunk.is_due(until)]:
-            due = due if self.driver.threads > 1 and self.size <= self.most else due[:1]
+            due = due if self.driver.layout.on_one_cpu and self.size <= self.most else due[:1]
             rows, chunks = zip(*(self.live[i] for i in due), strict=True)
-            for chunks in self.driver.rounds(chunks, until, [self._smaller(len(r)) for r in rows]):  # noqa: B020
-                for i, batch in reversed([*zip(due, map(Batch, rows, chunks), strict=True)]):
+            for moved in self.driver.rounds(chunks, until, [self._smaller(len(r)) for r in rows]):
+                for i, batch in reversed([*zip(due, map(Batch, rows, moved), strict=True)]):
                     self.live[i] = batch
                     self._shrink(i)  # if it does, this was the last round
                 report(self._share_done())
@@ -105,17 +105,23 @@ class Cohort:
         state = fetch(chunk.state)
         self._park(rows, state)
         order = np.argsort(~chunk.running, kind="stable") if order is None else order
-        count = math.ceil(chunk.running.sum() / size)
-        parts = cut(order[: count * size], size)
-        self.live[i : i + 1] = [Batch(rows[part], Chunk.of(_take(state, part))) for part in parts]
+        places = np.arange(size * math.ceil(chunk.running.sum() / size))
+        taken, spare = order[np.minimum(places, len(order) - 1)], places >= len(order)
+        rows, status = np.where(spare, self.size, rows[taken]), state.lanes.status[taken]
+        status = np.where(spare, np.int32(Status.PRUNED), status)
+        self.live[i : i + 1] = [
+            Batch(rows[part], Chunk.of(_with_status(_take(state, taken[part]), status[part])))
+            for part in places.reshape(-1, size)
+        ]
 
     def _park(self, rows: np.ndarray, state: State) -> None:
         some = fetch((state.lanes, state.history))
         if self.parked is None:  # then this is the first batch, which has every lane in order
             self.parked = jax.tree.map(np.array, some)
             return
+        real = rows < self.size
         for whole, part in zip(*map(jax.tree.leaves, (self.parked, some)), strict=True):
-            whole[rows] = part
+            whole[rows[real]] = part[real]
 
     def conclude(
         self, halt: bool = False, evaluate: bool = True
@@ -131,39 +137,39 @@ class Cohort:
 
     def standings(self) -> tuple[np.ndarray, np.ndarray]:
         """For each lane: its score or else its cost, and whether it is running or healthy."""
-        rows = np.arange(self.size)
+        values, sound = np.zeros(self.size), np.zeros(self.size, bool)
         if self.parked is None:
-            outcome = self.driver.finish(self.live[0].chunk.state.lanes, evaluate=True)
+            rows, lanes = np.arange(self.size), self.live[0].chunk.state.lanes
+            outcome = self.driver.finish(lanes, evaluate=True)
         else:
             for batch in self.live:
                 self._park(batch.rows, batch.chunk.state)
-            rows = rows[_sound(self.parked[0].status)]
-            outcome = self._finish(rows, evaluate=True) if rows.size else None
-        values, sound = np.zeros(self.size), np.zeros(self.size, bool)
-        if outcome is not None:
-            values[rows] = outcome.cost if outcome.score is None else outcome.score
-            sound[rows] = _sound(outcome.status)
+            rows = np.flatnonzero(_sound(self.parked[0].status))  # the others need no score
+            if not rows.size:
+                return values, sound
+            outcome = self._finish(rows, evaluate=True)
+        values[rows] = outcome.cost if outcome.score is None else outcome.score
+        sound[rows] = _sound(outcome.status)
         return values, sound
 
     def _finish(self, rows: np.ndarray, evaluate: bool) -> Outcome:
         """The outcome of some parked lanes."""
+
+        def finish(part: np.ndarray) -> Outcome:
+            return self.driver.finish(_rows(self.parked[0], part), evaluate)
+
         parts = list(cut(rows, self.largest))
         with side_by_side(min(self.driver.threads, len(parts))) as spread:
-            outcomes = list(
-                spread(
-                    lambda part: self.driver.finish(_rows(self.parked[0], part), evaluate), parts
-                )
-            )
+            outcomes = list(spread(finish, parts))
         return jax.tree.map(lambda *all: np.concatenate(all)[: len(rows)], *outcomes)
 
     def prune(self, losers: np.ndarray) -> None:
         """Stops the running lanes among those that the mask selects."""
         for i in reversed(range(len(self.live))):
             rows, chunk = self.live[i]
-            lanes = chunk.state.lanes
-            status = np.where(losers[rows] & chunk.running, Status.PRUNED, fetch(lanes.status))
-            state = chunk.state._replace(lanes=lanes._replace(status=status.astype(np.int32)))
-            self.live[i] = Batch(rows, Chunk.of(state))
+            stops = chunk.running & losers.take(rows, mode="clip")
+            status = np.where(stops, np.int32(Status.PRUNED), fetch(chunk.state.lanes.status))
+            self.live[i] = Batch(rows, Chunk.of(_with_status(chunk.state, status)))
             self._shrink(i)
 
     def offload(self) -> None:
@@ -197,6 +203,10 @@ def _sound(status: np.ndarray) -> np.ndarray:
 
 def _rows(tree: Any, rows: np.ndarray) -> Any:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def _with_status(state: State, status: np.ndarray) -> State:
+    return state._replace(lanes=state.lanes._replace(status=status))
 
 
 def _take(state: State, rows: np.ndarray) -> State:

@@ -13,8 +13,10 @@ from jaxgd.descent.task import Task
 _WORTH_A_BATCH = 2 * 10**8  # operations in a whole run, which then outweigh the host's share
 _BATCHES_A_THREAD = 8  # of lanes that take turns, so that no thread idles when some lanes end
 _LANES_A_SHUFFLE = 8  # each batch shuffles the rows for every seed
-_LANES_A_READ = 8
-_BATCH_VALUES, _FEWEST_HELD = 2**21, 128  # a larger batch leaves the cache
+_LANES_A_READ = 8  # of data that are too large for the cache
+_BATCH_VALUES = 2**21  # a vmapped batch that makes more leaves the cache
+_FEWEST_HELD = 128  # lanes, below which it gains less by that than it loses
+_VECTOR = 8  # lanes
 _IN_CACHE = 2**18  # numbers
 
 
@@ -38,7 +40,10 @@ def share(plan: Plan, driver: Driver, lanes: int) -> Sharing:
         count = threads * math.ceil(lanes / held / threads)
     else:  # each batch reads the data anew, and without tiles XLA shares out the products itself
         count = max(1, min(threads, lanes // _LANES_A_READ)) if task.kernel else 1
-    return Sharing(math.ceil(lanes / min(count, most)), in_turns)
+    size = math.ceil(lanes / min(count, most))
+    if not in_turns and size > 2 * _VECTOR:  # a ragged last vector costs more than its padding
+        size = _VECTOR * math.ceil(size / _VECTOR)
+    return Sharing(min(size, lanes), in_turns)
 
 
 def _is_faster_alone(task: Task, lanes: float) -> bool:
