@@ -51,6 +51,8 @@ class Driver:
     task: Task  # on the layout's devices
     layout: Layout
     in_turns: bool = False  # a batch runs its lanes one after another
+    # For a number of lanes, how many steps last filled a chunk. Fewer lanes are no slower.
+    paces: dict[int, int] = dataclasses.field(default_factory=dict)
 
     def begin(self, start: Start, settings: Any, place: np.ndarray) -> Chunk:
         specs = WHOLE, BY_LANE if start.by_lane else WHOLE, BY_LANE, WHOLE
@@ -75,9 +77,9 @@ class Driver:
         How long a chunk is depends on the clock on the wall. Nothing that is computed does.
         """
         threads = min(self.threads, len(chunks))
-        lanes = max(1, sum(int(chunk.running.sum()) for chunk in chunks) // self.layout.width)
-        reach = _FIRST_CHUNK_OPERATIONS * (threads if jax.default_backend() == "cpu" else 1000)
-        length = min(_FIRST_CHUNK_STEPS, max(1, reach // (lanes * self.task.operations)))
+        lanes = sum(len(chunk.running) for chunk in chunks)
+        known = [steps for many, steps in self.paces.items() if many >= lanes]
+        length = max(known, default=self._cautious_length(lanes // self.layout.width, threads))
         with side_by_side(threads) as spread:
             while steps := [chunk.step for chunk in chunks if chunk.is_due(until)]:
                 began, before = time.perf_counter(), min(steps)
@@ -86,12 +88,17 @@ class Driver:
                 run = functools.partial(self._chunk, min(until, before + length), deadline)
                 chunks = list(spread(run, chunks, fewest))
                 (seconds,) = self.layout.team.most(time.perf_counter() - began)
-                taken = min((c.step for c in chunks if c.running.any()), default=until) - before
+                taken = min((c.step for c in chunks if c.running.any()), default=before) - before
                 # Halving at most keeps a chunk that compiles from shrinking the next.
                 length = max(1, length // 2, int(taken / seconds * _CHUNK_SECONDS))
+                self.paces[lanes] = length
                 yield chunks
                 if any(c.running.sum() <= few for c, few in zip(chunks, fewest, strict=True)):
                     return
+
+    def _cautious_length(self, lanes: int, threads: int) -> int:
+        reach = _FIRST_CHUNK_OPERATIONS * (threads if jax.default_backend() == "cpu" else 1000)
+        return min(_FIRST_CHUNK_STEPS, max(1, reach // (lanes * self.task.operations)))
 
     def _chunk(self, goal: int, deadline: float, chunk: Chunk, fewest: int) -> Chunk:
         if self.layout.spread:  # only the host can count the running lanes, so it looks often

@@ -11,7 +11,7 @@ from jaxgd.descent.plan import Plan
 from jaxgd.descent.task import Task
 
 _WORTH_A_BATCH = 2 * 10**8  # operations in a whole run, which then outweigh the host's share
-_BATCHES_A_THREAD = 8  # of lanes that take turns, so that no thread idles when some lanes end
+_BATCHES_A_THREAD = 4  # of lanes that take turns, so that no thread idles when some lanes end
 _LANES_A_SHUFFLE = 8  # each batch shuffles the rows for every seed
 _LANES_A_READ = 8  # of data that are too large for the cache
 _BATCH_VALUES = 2**21  # a vmapped batch that makes more leaves the cache
