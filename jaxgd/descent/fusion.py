@@ -40,7 +40,7 @@ def fused(call: Call, plan: Plan, layout: Layout, halved: dict[int, Any]) -> Pla
     `halved` keeps each matrix that was prepared for the tensor cores, for the call's other plans.
     """
     task = plan.task
-    if not call.options.fast or task.noisy or task.optimizer.reads_value:
+    if not call.options.fast or task.noisy or task.optimizer.reads_value or task.calls_out:
         return plan
     if not _on_one_hopper(layout, task, plan.start):
         return _tiled(plan) if layout.on_one_cpu else plan

@@ -83,6 +83,17 @@ def test_a_bad_row_in_the_last_tile_is_named():
         jaxgd.minimize(ridged, START, X, y, learning_rate=1)
 
 
+@pytest.mark.usefixtures("small_tiles")
+def test_a_cost_that_prints_still_does(capsys):
+    def talking(model, X, y):
+        jax.debug.print("at {}", model.intercept)
+        return costs.logistic(model, X, y)
+
+    assert jaxgd.minimize(talking, START, *table(1001, 5), steps=1).path == "loop"
+    jax.effects_barrier()
+    assert "at 0.0" in capsys.readouterr().out
+
+
 def test_small_data_and_other_costs_are_left_to_xla():
     def cosine(w, X, y):
         return jnp.mean(jnp.cos(X @ w - y))
