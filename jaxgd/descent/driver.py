@@ -127,7 +127,7 @@ class Driver:
         state = self._advance(here, state, chunk.step, 0)
         status = fetch(state.lanes.status)
         status = np.where(status < 0, np.int32(Status.MAX_STEPS), status)
-        return state._replace(lanes=state.lanes._replace(status=status))
+        return state.with_status(status)
 
     def finish(self, lanes: Lane, evaluate: bool) -> Outcome:
         outcome = _bound(conclude, evaluate=evaluate, singly=self.in_turns)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,11 +60,16 @@ class _FusedCost:
     def __call__(self, *args: Any) -> Any:
         form = self.kernel.form
         row, X = form.row if self.with_value else form.row.lossless, form.matrix(self.cost, *args)
-        kernel = importlib.import_module(f"jaxgd.kernels.{self.kernel.name}")
-        own = {
-            ONE_PASS: (X,),
-            MANY_LANES: (len(X), self.kernel.halves),
-            ROW_TILES: (self.kernel.rows, X),
-        }
-        sums = functools.partial(kernel.sums, row, *own[self.kernel.name])
+        if self.kernel.name == ROW_TILES:
+            from jaxgd.kernels import row_tiles
+
+            sums = functools.partial(row_tiles.sums, row, self.kernel.rows, X)
+        elif self.kernel.name == ONE_PASS:
+            from jaxgd.kernels import one_pass
+
+            sums = functools.partial(one_pass.sums, row, X)
+        else:
+            from jaxgd.kernels import many_lanes
+
+            sums = functools.partial(many_lanes.sums, row, len(X), self.kernel.halves)
         return form(self.cost, sums, *args)

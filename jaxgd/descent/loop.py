@@ -49,6 +49,9 @@ class State(NamedTuple):
         unfinished = (self.clock.step < until) | (self.clock.step == self.clock.stop)
         return unfinished & (jnp.sum(self.lanes.status == RUNNING) > fewest)
 
+    def with_status(self, status: Any) -> "State":
+        return self._replace(lanes=self.lanes._replace(status=status))
+
 
 def begin(task: Task, params: Any, states: Any, settings: Settings, place: jax.Array) -> State:
     """`place` is the first step, then its epoch and its offset in that epoch."""

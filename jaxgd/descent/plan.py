@@ -89,7 +89,8 @@ def plan(call: Call) -> Plan:
     tol = None if options.fixed_length else options.tol or problem.default_tolerance(like)
     record = functions.stage_record(options.record, like, cost.result[1])
     score = options.score and functions.stage_score(options.score, like)
-    traced, path = _traced(problem, start, settings, record, score), "loop"
+    # Under jit every call gives a tracer, as `context` does, even if no argument is one.
+    traced, path = _traced(problem, start, settings, record, score, context()), "loop"
     if options.fast and not (noisy or traced):
         steps = _likely_steps(length, not options.fixed_length)
         if found := fastpath.reduced(problem, start, settings, call.routes.cost.values(), steps):
@@ -129,8 +130,7 @@ def plan(call: Call) -> Plan:
 
 
 def _traced(*trees: Any) -> bool:
-    # Under jit every call gives a tracer, even if no argument is one.
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((trees, context())))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def _optimizer(call: Call) -> tuple[Any, dict[str, str], Any]:

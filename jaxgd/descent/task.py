@@ -45,17 +45,19 @@ class Task:
         return not (self.noisy or self.optimizer.reads_value)
 
     @property
+    def step_cost(self) -> Staged:
+        return self.batch_cost or self.problem.cost
+
+    @property
     def operations(self) -> int:
         """Roughly, in one step of one lane."""
-        cost = self.batch_cost or self.problem.cost
-        return (
-            3 * effort(cost.program).operations + effort(self.optimizer.update.program).operations
-        )
+        cost, update = self.step_cost.program, self.optimizer.update.program
+        return 3 * effort(cost).operations + effort(update).operations
 
     @property
     def values(self) -> int:
         """Roughly how many numbers the cost keeps in memory, for one lane."""
-        values = effort((self.batch_cost or self.problem.cost).program).values
+        values = effort(self.step_cost.program).values
         if self.kernel is None or self.converges or self.problem.cost.result[1]:
             return values  # the certificate and the metrics are XLA's
         return self.kernel.values(values)

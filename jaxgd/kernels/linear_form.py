@@ -66,10 +66,14 @@ class Sums(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class LinearForm:
     position: int  # where X is among the inputs of the cost's jaxpr
-    shape: tuple[int, ...]  # of X
     before: Program  # the cost's arguments -> (w, columns, scalars)
     row: Row
     after: Program  # the cost's arguments, then the sum -> the cost's result
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of X."""
+        return shape(self.before.jaxpr.invars[self.position])
 
     def matrix(self, cost: Staged, *args: Any) -> Any:
         """X, which is one of the cost's arguments or an array that it closes over."""
@@ -129,7 +133,7 @@ def recognise(program: Program, parameters: range, settings: int) -> LinearForm:
     ahead = jax.tree.flatten((w, columns, scalars))
     before = Program(part(jaxpr, inputs, ahead[0]), ahead[1])
     after = Program(part(jaxpr, [*inputs, total], jaxpr.outvars), program.output)
-    return LinearForm(inputs.index(X), shape(X), before, row, after)
+    return LinearForm(inputs.index(X), before, row, after)
 
 
 def _dtype(atom: Any) -> Any:

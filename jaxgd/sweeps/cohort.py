@@ -110,7 +110,7 @@ class Cohort:
         rows, status = np.where(spare, self.size, rows[taken]), state.lanes.status[taken]
         status = np.where(spare, np.int32(Status.PRUNED), status)
         self.live[i : i + 1] = [
-            Batch(rows[part], Chunk.of(_with_status(_take(state, taken[part]), status[part])))
+            Batch(rows[part], Chunk.of(_take(state, taken[part]).with_status(status[part])))
             for part in places.reshape(-1, size)
         ]
 
@@ -169,7 +169,7 @@ class Cohort:
             rows, chunk = self.live[i]
             stops = chunk.running & losers.take(rows, mode="clip")
             status = np.where(stops, np.int32(Status.PRUNED), fetch(chunk.state.lanes.status))
-            self.live[i] = Batch(rows, Chunk.of(_with_status(chunk.state, status)))
+            self.live[i] = Batch(rows, Chunk.of(chunk.state.with_status(status)))
             self._shrink(i)
 
     def offload(self) -> None:
@@ -203,10 +203,6 @@ def _sound(status: np.ndarray) -> np.ndarray:
 
 def _rows(tree: Any, rows: np.ndarray) -> Any:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
-
-
-def _with_status(state: State, status: np.ndarray) -> State:
-    return state._replace(lanes=state.lanes._replace(status=status))
 
 
 def _take(state: State, rows: np.ndarray) -> State:

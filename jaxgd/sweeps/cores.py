@@ -48,8 +48,7 @@ def share(plan: Plan, driver: Driver, lanes: int) -> Sharing:
 
 def _is_faster_alone(task: Task, lanes: float) -> bool:
     """A vmapped batch spares its `lanes` overheads and reads, but pushes them out of the cache."""
-    cost = task.batch_cost or task.problem.cost
-    operations, shared = effort(cost.program).operations, _shared(task)
+    operations, shared = effort(task.step_cost.program).operations, _shared(task)
     if operations >= max(5e4, 20 * shared):  # as in a network, where products fill a core already
         return True
     return shared <= _IN_CACHE and lanes <= min(16, math.sqrt(operations) / 20)
