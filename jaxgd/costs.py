@@ -10,6 +10,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxgd.core.linear import Linear
+from jaxgd.core.precision import lenient
 
 
 def linear_model(row_loss: Callable[[Any, Any], Any]) -> Callable[..., jax.Array]:
@@ -45,11 +46,13 @@ def linear_model(row_loss: Callable[[Any, Any], Any]) -> Callable[..., jax.Array
     return cost
 
 
+@lenient()
 def _half_squared_error(prediction: Any, y: Any) -> Any:
     _check_targets(prediction, y)
     return 0.5 * (prediction - y) ** 2
 
 
+@lenient()
 def _log_loss(logit: Any, label: Any) -> Any:
     _check_targets(logit, label)
     advice = "Logistic labels must be 0 or 1, or between them. Recode y, as (y > 0) for example."

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,13 @@ from jaxgd.linalg.problems import Problem, penalty
 
 require("sklearn", "sklearn")
 
+from sklearn import get_config  # noqa: E402
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin  # noqa: E402
 from sklearn.exceptions import ConvergenceWarning  # noqa: E402
 from sklearn.metrics import check_scoring, r2_score  # noqa: E402
 from sklearn.model_selection import check_cv  # noqa: E402
 from sklearn.utils import check_array, get_tags  # noqa: E402
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 __all__ = ["GradientDescentRegressor", "Ridge", "RidgeCV"]
@@ -101,6 +103,8 @@ class RidgeCV(_ClosedForm):
         alpha_per_target: Whether each target gets its own `alpha_`. For leave-one-out only.
     """
 
+    __metadata_request__fit: ClassVar = {"groups": UNUSED}  # the splitter asks for them
+
     def __init__(
         self,
         alphas: Any = (0.1, 1.0, 10.0),
@@ -116,20 +120,53 @@ class RidgeCV(_ClosedForm):
         self.cv = cv
         self.alpha_per_target = alpha_per_target
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """`groups` goes to the splitter, as `GroupKFold` needs."""
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any
+    ) -> Self:
+        """`groups` goes to the splitter, as `GroupKFold` needs. `params` need metadata routing."""
         X, y, weights = self._validated(X, y, sample_weight)
         alphas, options = np.atleast_1d(self.alphas), {"intercept": self.fit_intercept}
+        for_splitter, for_scorer = self._routed(sample_weight=weights, groups=groups, **params)
         if self.cv is None:
             scores, known = self._leave_one_out(X, y, weights, alphas)
         else:
-            scores, known = self._across_splits(X, y, weights, alphas, groups), None
+            scores, known = (
+                self._across_splits(X, y, weights, alphas, for_splitter, for_scorer),
+                None,
+            )
         if np.isnan(scores).any():
             raise ValueError("A held-out score is NaN, as R² is on one row: change cv or scoring.")
         self.alpha_, self.best_score_ = alphas[scores.argmax(0)], scores.max(0)
         if known is not None and np.all(known.lam == self.alpha_):
             return self._adopt(known.model, X.dtype)
         return self._adopt(linalg.ridge(X, y, self.alpha_, weights=weights, **options), X.dtype)
+
+    def get_metadata_routing(self) -> Any:
+        router: Any = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router.add(
+            splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split")
+        )
+        if self.scoring is None or self.cv is None:  # then it scores by itself, with any weights
+            return router
+        scorer = check_scoring(Ridge(), self.scoring)
+        return router.add(
+            scorer=scorer, method_mapping=MethodMapping().add(caller="fit", callee="score")
+        )
+
+    def _routed(self, **given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The keywords for the splitter, and those for the scorer."""
+        given = {name: value for name, value in given.items() if value is not None}
+        weights = {name: given[name] for name in given.keys() & {"sample_weight"}}
+        if not get_config()["enable_metadata_routing"]:
+            if unknown := given.keys() - {"sample_weight", "groups"}:
+                raise ValueError(
+                    f"fit takes {unknown.pop()} only under "
+                    "sklearn.set_config(enable_metadata_routing=True)."
+                )
+            return {"groups": given.get("groups")}, weights
+        routed: Any = process_routing(self, "fit", **given)
+        scored = self.scoring is not None and self.cv is not None
+        return routed["splitter"]["split"], routed["scorer"]["score"] if scored else weights
 
     def _leave_one_out(self, X: Any, y: Any, weights: Any, alphas: Any) -> tuple[Any, Any]:
         """The scores, and the outcome of `ridge_cv`."""
@@ -152,23 +189,25 @@ class RidgeCV(_ClosedForm):
         scores = rules[self.scoring](cv.errors.reshape(len(alphas), -1))
         return scores if self.alpha_per_target and scores.shape[1] > 1 else scores.mean(1), cv
 
-    def _across_splits(self, X: Any, y: Any, weights: Any, alphas: Any, groups: Any) -> Any:
+    def _across_splits(
+        self, X: Any, y: Any, weights: Any, alphas: Any, for_splitter: Any, for_scorer: Any
+    ) -> Any:
         """The mean of each split's scores, as `GridSearchCV` takes it."""
         if self.alpha_per_target:
             raise ValueError("alpha_per_target needs leave-one-out: leave cv at None.")
         scorer: Any = check_scoring(Ridge(), self.scoring)
 
         def scores(train: np.ndarray, test: np.ndarray) -> Any:
-            kept, held = None, {}
-            if weights is not None:
-                kept, held = weights[train], {"sample_weight": weights[test]}
+            train, test = np.arange(len(y))[train], np.arange(len(y))[test]  # either may be a mask
+            kept = None if weights is None else weights[train]
+            held = {name: _rows(value, test, len(y)) for name, value in for_scorer.items()}
             path = linalg.ridge_path(
                 X[train], y[train], alphas, intercept=self.fit_intercept, weights=kept
             )
             X_test, y_test = X[test], y[test]
             if self.scoring is not None:
                 models = (Ridge()._adopt(model, X.dtype) for model in path)
-                return [scorer(model, X_test, y_test, **held) for model in models]
+                return [_score(scorer, model, X_test, y_test, held) for model in models]
             # One call scores every alpha: a scorer's own checks take longer than the fit.
             truth = np.tile(y_test.reshape(len(test), -1), len(alphas))
             guess = np.moveaxis(path.predict(X_test), 0, 1).reshape(truth.shape)
@@ -177,7 +216,7 @@ class RidgeCV(_ClosedForm):
             return each.reshape(len(alphas), -1).mean(1)
 
         splitter: Any = check_cv(self.cv)
-        return np.mean([scores(*split) for split in splitter.split(X, y, groups)], 0)
+        return np.mean([scores(*split) for split in splitter.split(X, y, **for_splitter)], 0)
 
 
 class GradientDescentRegressor(_LinearRegressor):
@@ -255,6 +294,20 @@ class GradientDescentRegressor(_LinearRegressor):
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)
             self.n_iter_, self.status_ = fit.steps, fit.status
             return np.asarray(fit.params)
+
+
+def _rows(value: Any, rows: np.ndarray, count: int) -> Any:
+    return np.asarray(value)[rows] if np.shape(value)[:1] == (count,) else value
+
+
+def _score(scorer: Any, model: Ridge, X: Any, y: Any, held: dict[str, Any]) -> float:
+    try:
+        return scorer(model, X, y, **held)
+    except TypeError as error:  # a scorer does not say in public whether it takes weights
+        if "sample_weight" not in str(error) or "sample_weight" not in held:
+            raise
+    warnings.warn(f"The scoring {scorer} takes no sample_weight, so it ignores them.", stacklevel=2)
+    return scorer(model, X, y)
 
 
 def _cost(coef: jax.Array, X: jax.Array, y: jax.Array, penalties: jax.Array) -> jax.Array:

@@ -48,8 +48,8 @@ def descend(fast, dtype):
 @pytest.mark.parametrize("rows", [slice(None), slice(1, 3)], ids=["data set", "subset"])
 def test_both_partial_derivatives(descend, dtype, rows):
     theta = np.array([0.3, -1.2])
-    moved = descend(line, tuple(theta), X[rows], Y[rows], learning_rate=1.0, steps=1).params
-    assert_close(theta - np.array(moved), partials(theta, X[rows], Y[rows]), rounding(dtype))
+    moved = descend(line, tuple(theta), X[rows], Y[rows], learning_rate=0.25, steps=1).params
+    assert_close(4 * (theta - np.array(moved)), partials(theta, X[rows], Y[rows]), rounding(dtype))
 
 
 def test_parameters_move_together(descend, dtype):

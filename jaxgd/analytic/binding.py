@@ -4,16 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from jaxgd.core.inputs import as_data, declares, with_checked_keywords
+from jaxgd.core.inputs import as_data, declares, n_rows, with_checked_keywords
 
 
 def bound(cost: Callable[..., Any], data: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """The cost with `n_rows` filled, if it declares that, and the data as arrays."""
     cost = with_checked_keywords(cost)
     data = as_data(cost, data)
-    rows = next((leaf.shape[0] for leaf in jax.tree.leaves(data) if leaf.shape), 0)
-    if rows and declares(cost, "n_rows", 1 + len(data)):
+    if declares(cost, "n_rows", 1 + len(data)) and (rows := n_rows(cost, data)):
         cost = functools.partial(cost, n_rows=rows)
     return cost, data

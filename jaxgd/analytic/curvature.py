@@ -10,8 +10,8 @@ from jax.custom_batching import sequential_vmap
 
 from jaxgd.analytic.binding import bound
 from jaxgd.core.inputs import as_params
-from jaxgd.core.precision import accurate_products
-from jaxgd.core.vectors import flatten, norm, unflatten
+from jaxgd.core.precision import accurate_products, lenient
+from jaxgd.core.vectors import flatten, norm, random_like, unflatten
 
 Operator = Callable[[jax.Array], jax.Array]
 
@@ -48,21 +48,31 @@ def _difference(gradient: Operator, w: jax.Array, v: jax.Array) -> jax.Array:
     return (gradient(w + h * v) - gradient(w - h * v)) / (2 * h)
 
 
-def extreme_eigenvalues(operator: Operator, like: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The lowest and highest eigenvalues, by Lanczos's method in constant memory."""
+@lenient()
+def extreme_eigenvalues(
+    operator: Operator, like: jax.Array, most: Any = None
+) -> tuple[jax.Array, jax.Array]:
+    """The lowest and highest eigenvalues, by Lanczos's method in constant memory.
 
-    def extend(carry: Any, _: None) -> Any:
+    With `most`, which may be traced, it takes no more products than that. Both bounds are then
+    looser, and zero lies between them.
+    """
+
+    def extend(i: Any, carry: Any) -> Any:
         # `rest` is normalised only after it has been carried over. It can be mere rounding, and
         # a compiler that computed it twice, for its length and its direction, would get two.
-        rest, previous = carry
+        rest, previous, diagonal, couplings = carry
         coupling = norm(rest)
         q = jnp.where(coupling > 0, rest / coupling, previous)
         rest = operator(q) - coupling * previous
-        diagonal = q @ rest
-        return (rest - diagonal * q, q), (diagonal, coupling)
+        own = q @ rest
+        return rest - own * q, q, diagonal.at[i].set(own), couplings.at[i].set(coupling)
 
-    first = jax.random.normal(jax.random.key(0), like.shape, like.dtype), jnp.zeros_like(like)
-    _, (diagonal, coupling) = lax.scan(extend, first, length=min(2 * like.size, _LANCZOS_STEPS))
+    length = min(2 * like.size, _LANCZOS_STEPS)
+    empty = jnp.zeros(length, like.dtype)
+    first = random_like(like, 0), jnp.zeros_like(like), empty, empty
+    count = length if most is None else jnp.minimum(most, length)
+    *_, diagonal, coupling = lax.fori_loop(0, count, extend, first)
     tridiagonal = jnp.diag(diagonal) + jnp.diag(coupling[1:], 1) + jnp.diag(coupling[1:], -1)
     eigenvalues = jnp.linalg.eigvalsh(tridiagonal)
     return eigenvalues[0], eigenvalues[-1]

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgd.analytic.curvature import hessian_operator
 from jaxgd.core.jaxprs import effort
+from jaxgd.core.precision import lenient
 from jaxgd.core.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, map_rows, unflatten
 from jaxgd.linalg.spectrum import Spectrum, decompose
@@ -33,6 +34,7 @@ class Reduction(NamedTuple):
     rank: int
 
 
+@lenient()
 def reduce(cost: Staged, start: Any, *rest: Any) -> Reduction:
     """Expands a cost that is proven quadratic about the minimum that is nearest to `start`."""
     eps = coarsest_eps((start, cost.result[0]))
@@ -67,6 +69,7 @@ def reduce(cost: Staged, start: Any, *rest: Any) -> Reduction:
     )
 
 
+@lenient()
 def derivatives(cost: Staged, params: Any, *rest: Any) -> tuple[np.ndarray, np.ndarray]:
     """The gradient and the Hessian of any cost, in float64."""
     rows = np.asarray(_gradient_and_products(cost, params, rest, None), float)

@@ -36,7 +36,7 @@ class Problem:
 
 
 def least_squares(table: Table, lam: float) -> Problem:
-    # The target is standardised too: a large mean would hide the slopes from a relative tolerance.
+    # The target is standardised too, so that the default rates suit any units.
     units = table.units
     X, y = table.whole(units) if table.fits_in_memory else _condensed(table)
     lam *= len(y) / table.rows

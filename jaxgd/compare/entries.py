@@ -10,7 +10,8 @@ import optax
 from jaxgd.analytic import Problem, sharpness
 from jaxgd.core.inputs import keywords
 from jaxgd.core.vectors import flatten
-from jaxgd.descent.optimizers import is_ready, needs_rate
+from jaxgd.descent.adapters import is_ready
+from jaxgd.descent.optimizers import needs_rate
 
 _POINTS = 13
 _MOMENTA = {"momentum": 1 - np.geomspace(1, 1e-3, _POINTS)}

@@ -7,13 +7,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxgd.core.vectors import real_dtype, select
-from jaxgd.descent.optimizers import is_ready
+from jaxgd.descent.adapters import Adapted, adapted, is_ready, states_in
 
 
 def hold(steps: Any, xp: Any = np) -> Any:
@@ -50,7 +49,7 @@ def tracked(optimizer: Any, error: Callable[[Any], Any], target: float) -> Any:
             return tracked(made, error, target) if is_ready(made) else made
 
         return make
-    inner = optax.with_extra_args_support(optimizer)
+    inner = adapted(optimizer)
 
     def init(params: Any) -> Any:
         none = Count(jnp.int32(0), jnp.int32(0))
@@ -64,14 +63,10 @@ def tracked(optimizer: Any, error: Callable[[Any], Any], target: float) -> Any:
         later = Tally(spent, select(now <= target, tally.needed, spent), now)
         return updates, (own, select(tally.reached(jnp), tally, later))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Adapted(init, update)
 
 
 def _searched(state: Any) -> Any:
     """The gradients that line searches took in this step. Backtracking takes only values."""
-
-    def is_search(node: Any) -> bool:
-        return isinstance(node, optax.ZoomLinesearchInfo)
-
-    searches = filter(is_search, jax.tree.leaves(state, is_leaf=is_search))
+    searches = states_in(state, optax.ZoomLinesearchInfo)
     return sum(search.num_linesearch_steps.astype(jnp.int32) for search in searches)

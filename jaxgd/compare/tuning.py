@@ -109,7 +109,7 @@ def _round(
     )
     needed, gradients, error = np.full((3, len(runs)), np.inf)
     for lanes in grids.members(grids.classes([runs.kinds], len(runs))):
-        _, (_, tally) = runs.part(lanes).point
+        _, (_, tally), _ = runs.part(lanes).point
         needed[lanes], gradients[lanes] = np.where(tally.reached(), tally.needed, np.inf)
         sound = (runs.status[lanes] == Status.COMPLETED) & np.isfinite(tally.error)
         error[lanes] = np.where(tally.reached() | sound, tally.error, np.inf)

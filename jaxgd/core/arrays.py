@@ -1,6 +1,7 @@
 """Turns what users call data into numeric arrays."""
 
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -27,6 +28,30 @@ def column_names(value: Any) -> tuple[str, ...] | None:
 
     table = nw.from_native(value, allow_series=True)
     return tuple(map(str, table.columns)) if isinstance(table, nw.DataFrame) else None
+
+
+def row_labels(value: Any) -> tuple[str, ...] | None:
+    """The labels of a pandas series, which may be a row of a frame, and None for anything else."""
+    if not is_table(value) or column_names(value) is not None:
+        return None
+    import narwhals as nw
+
+    index = nw.maybe_get_index(nw.from_native(value, allow_series=True))
+    return None if index is None else tuple(map(str, index))
+
+
+def numeric_columns(value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """Those of a frame or a series, each with the subscript that selects it."""
+    if not is_table(value):
+        return
+    import narwhals as nw
+
+    table = nw.from_native(value, allow_series=True)
+    if isinstance(table, nw.Series) and table.dtype.is_numeric():
+        yield "", _from_series(table, "")
+    elif isinstance(table, nw.DataFrame):
+        numeric = (column for column in table.iter_columns() if column.dtype.is_numeric())
+        yield from ((f"[{column.name!r}]", _from_series(column, "")) for column in numeric)
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -83,7 +108,9 @@ def _from_table(value: Any, name: str) -> np.ndarray:
     if isinstance(table, nw.Series):
         return _from_series(table, name)
     if set(table.schema.dtypes()) in ({nw.Float64()}, {nw.Float32()}):
-        return table.to_numpy()  # often without a copy
+        matrix = table.to_numpy()  # often without a copy
+        if matrix.dtype != object:  # as it is of pandas's nullable and Arrow columns
+            return matrix
     columns = [_from_series(c, f"Column {c.name!r} of {name}") for c in table.iter_columns()]
     return np.stack(columns).T if columns else np.empty(table.shape)
 

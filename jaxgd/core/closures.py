@@ -1,71 +1,74 @@
-"""Gives the arrays that a function closes over the same precision check as its arguments."""
+"""Gives the arrays that a function closes over the same precision check as its arguments.
 
-import contextlib
-import functools
-import types
-from collections.abc import Callable, Iterator
+A trace holds only their 32-bit copies, so each doubtful copy is matched with its source. An array
+that the function first shifts or scales in NumPy leaves no such copy, and may be fine.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd.core.precision import narrow
-from jaxgd.core.recipes import in_library, nested_code
+from jaxgd.core.arrays import numeric_columns
+from jaxgd.core.precision import blurred_columns, narrow, refuse_blurred
+from jaxgd.core.reach import is_plain, reachable
 from jaxgd.core.staging import Staged
 
-_MOST_LOOKS = 1000
+_LARGE = 1024  # a column of one smaller value is too common to be doubted
 
 
-def refuse_ruined_constants(function: Callable[..., Any], staged: Staged) -> None:
-    """Raises if the trace holds a 32-bit copy of an array that 32 bits would ruin.
-
-    An array that the function first shifts or scales in NumPy has no such copy, and may be fine.
-    """
-    constants = [c for c in staged.constants if isinstance(c, np.ndarray)]
-    if not constants:
+@np.errstate(over="ignore", invalid="ignore")
+def refuse_ruined_constants(function: Any, staged: Staged) -> None:
+    if jax.dtypes.canonicalize_dtype(float) == np.float64:
         return
-    for name, array in _arrays(function):
-        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-        twins = [c for c in constants if (c.shape, c.dtype) == (array.shape, dtype)]
-        if twins and dtype != array.dtype:
-            with np.errstate(over="ignore"):
-                rounded = array.astype(dtype)
-            if any(np.array_equal(rounded, twin, equal_nan=True) for twin in twins):
-                narrow(array, name)
+    arrays = [c for c in staged.constants if isinstance(c, np.ndarray) and c.size > 1]
+    arrays = [c for c in arrays if c.dtype in (np.float32, np.int32, np.uint32)]
+    if not (doubtful := [column for array in arrays for column in _doubtful(array)]):
+        return
+    sources = list(_sources(function))
+    for copy in doubtful:
+        matches = [(name, part) for name, whole in sources if len(part := _part(whole, copy))]
+        if any(part.dtype.itemsize < 8 for _, part in matches):
+            continue  # the user's own 32-bit copy
+        for name, part in matches[:1]:
+            narrow(part, name)
+        # Computed in NumPy, it has no source. Rounding shows in its last bits, which are in use.
+        if not matches and copy.dtype.kind == "f" and np.ptp(copy) and (copy.view("i") % 2).any():
+            refuse_blurred("An array that is computed in NumPy", copy)
 
 
-def _arrays(function: Callable[..., Any]) -> Iterator[tuple[str, np.ndarray]]:
-    """The NumPy arrays of numbers within a function's reach, nearest first, with their names."""
-    found, seen = [("the cost", function)], {id(function)}
-    for name, value in found:
-        if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
+def _doubtful(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The columns that may have lost their meaning on the way to 32 bits."""
+    table = array.reshape(len(array), -1) if len(array) > 1 else array.reshape(-1, 1)
+    if array.dtype.kind != "f":  # large ones may have wrapped around
+        yield from table.T[np.maximum(table.max(0), -table.min(0).astype(float)) > 2**16]
+        return
+    blurred = blurred_columns(table)
+    yield from table.T[blurred]
+    first = abs(table[0])
+    extreme = (first >= _LARGE) | ((first < np.finfo(np.float32).tiny) & (first > 0))
+    level = np.flatnonzero(extreme & (table[0] == table[-1]))
+    yield from (column for column in table.T[level] if (column == column[0]).all())
+    if np.isinf(table).any():
+        yield from table.T[np.isinf(table).any(0)]
+
+
+def _sources(function: Any) -> Iterator[tuple[str, np.ndarray]]:
+    for name, value in reachable(function, "the function"):
+        if isinstance(value, list | tuple) and is_plain(value):
+            value = np.array(value)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iuf" and value.size:
             yield name, value
-        for own, part in _parts(name, value):
-            if len(found) == _MOST_LOOKS:
-                break
-            if id(part) not in seen:
-                seen.add(id(part))
-                found.append((own, part))
+        else:
+            yield from ((name + own, column) for own, column in numeric_columns(value))
 
 
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, types.FunctionType):
-        for own, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # the cell is still empty
-                yield own, cell.cell_contents
-        if not in_library(value.__globals__.get("__name__")):
-            names = (own for code in nested_code(value.__code__) for own in code.co_names)
-            yield from ((own, value.__globals__[own]) for own in names if own in value.__globals__)
-    elif isinstance(value, functools.partial):
-        yield from [
-            (name, value.func),
-            ("args", value.args),
-            *value.keywords.items(),
-        ]
-    elif isinstance(value, types.MethodType):
-        yield from [(name, value.__func__), ("self", value.__self__)]
-    elif isinstance(value, dict | list | tuple):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        yield from ((f"{name}[{key!r}]", item) for key, item in items)
-    elif not isinstance(value, types.ModuleType | type):
-        yield from ((f"{name}.{k}", v) for k, v in getattr(value, "__dict__", {}).items())
+def _part(source: np.ndarray, copy: np.ndarray) -> np.ndarray:
+    """The entries of `source` that span `copy` once they are in its dtype, if it has its ends."""
+    if source.dtype.kind == "f" and copy.dtype.kind != "f":
+        return np.empty(0)
+    rounded, low, high = source.astype(copy.dtype), np.nanmin(copy), np.nanmax(copy)
+    if not ((rounded == low).any() and (rounded == high).any()):
+        return np.empty(0)
+    return source[(low <= rounded) & (rounded <= high)]

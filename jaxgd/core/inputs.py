@@ -3,7 +3,7 @@
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,8 +13,11 @@ import numpy as np
 from jaxgd.core.arrays import as_array, is_table
 from jaxgd.core.broadcasts import refuse_accidental_broadcast
 from jaxgd.core.closures import refuse_ruined_constants
+from jaxgd.core.integers import refuse_overflow
+from jaxgd.core.models import refuse_model_state
 from jaxgd.core.precision import narrow
 from jaxgd.core.staging import Staged, stage
+from jaxgd.core.vectors import shapes
 
 
 def as_params(start: Any) -> Any:
@@ -33,6 +36,7 @@ def as_params(start: Any) -> Any:
         settled = array.dtype == dtype and not getattr(array, "weak_type", False)
         return array if settled and isinstance(array, jax.Array) else array.astype(dtype)
 
+    refuse_model_state(start)
     params = jax.tree.map_with_path(convert, start)
     if not sum(leaf.size for leaf in jax.tree.leaves(params)):
         raise ValueError("The start holds no numbers: give the parameters' first values.")
@@ -102,9 +106,55 @@ def keywords(function: Callable[..., Any], taken: int) -> dict[str, inspect.Para
     }
 
 
+def _layers(function: Any) -> Iterator[Any]:
+    """The function, and those inside it that `functools.partial` or a decorator has wrapped."""
+    while function is not None:
+        yield function
+        is_partial = isinstance(function, functools.partial)
+        function = function.func if is_partial else getattr(function, "__wrapped__", None)
+
+
+def bound_keywords(function: Any) -> dict[str, Any]:
+    partials = [layer for layer in _layers(function) if isinstance(layer, functools.partial)]
+    return {name: value for layer in partials[::-1] for name, value in layer.keywords.items()}
+
+
+def home_module(function: Any) -> str:
+    return str(getattr([*_layers(function)][-1], "__module__", ""))
+
+
+def open_keywords(function: Callable[..., Any], taken: int) -> dict[str, inspect.Parameter]:
+    """Those of `keywords` that nothing has bound yet."""
+    bound = bound_keywords(function)
+    return {name: p for name, p in keywords(function, taken).items() if name not in bound}
+
+
 def declares(cost: Callable[..., Any], name: str, taken: int) -> bool:
-    """Whether the cost takes the keyword `name`, and nothing has bound it yet."""
-    return name in keywords(cost, taken) and name not in getattr(cost, "keywords", {})
+    return name in open_keywords(cost, taken)
+
+
+def lengths(cost: Callable[..., Any], data: tuple[Any, ...]) -> dict[str, int | None]:
+    """The rows in each array of the data, by its name. A scalar has None."""
+    return {
+        name + jax.tree_util.keystr(path): leaf.shape[0] if leaf.shape else None
+        for name, argument in zip(data_names(cost, len(data)), data, strict=True)
+        for path, leaf in jax.tree.leaves_with_path(argument)
+    }
+
+
+def described(lengths: Mapping[str, int | None]) -> str:
+    return ", ".join(f"{name} has {length or 'no'} rows" for name, length in lengths.items())
+
+
+def n_rows(cost: Callable[..., Any], data: tuple[Any, ...]) -> int:
+    """The value for a cost that declares `n_rows`, or zero if there are no rows."""
+    counts = {name: n for name, n in lengths(cost, data).items() if n is not None}
+    if len(set(counts.values())) > 1:
+        raise ValueError(
+            f"The cost takes n_rows, but its data differ in length: {described(counts)}. Give them "
+            "the same rows, or bind n_rows or the other arrays with functools.partial."
+        )
+    return next(iter(counts.values()), 0)
 
 
 def stage_cost(cost: Callable[..., Any], params: Any, *rest: Any) -> Staged:
@@ -138,8 +188,14 @@ def stage_cost(cost: Callable[..., Any], params: Any, *rest: Any) -> Staged:
 def stage_plain_cost(cost: Callable[..., Any], params: Any, data: tuple[Any, ...]) -> Staged:
     """Stages a cost that has no metrics, as a function of `(params, data)`."""
     staged = stage_cost(lambda params, data: (cost(params, *data), {}), params, data)
-    refuse_ruined_constants(cost, staged)
+    refuse_altered_numbers(cost, staged, shapes(params), data)
     return staged
+
+
+def refuse_altered_numbers(function: Any, staged: Staged, *args: Any) -> None:
+    """Raises if numbers change their meaning inside the trace. `args` are as it was staged on."""
+    refuse_ruined_constants(function, staged)
+    refuse_overflow(staged, *args)
 
 
 def parameter_inputs(cost: Staged, params: Any) -> range:

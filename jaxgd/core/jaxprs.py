@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
@@ -16,6 +16,7 @@ CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call"}
 _COSTLY = frozenset(
     {"exp", "log", "log1p", "expm1", "tanh", "logistic", "pow", "erf", "sin", "cos"}
 )
+_CHOICES = frozenset({"max", "min", "clamp", "gt", "ge", "lt", "le"})
 _UNKNOWN_TRIPS = 30
 
 
@@ -60,6 +61,31 @@ def calls_out(jaxpr: Jaxpr) -> bool:
         or any(map(calls_out, jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns
     )
+
+
+@functools.lru_cache(maxsize=512)
+def is_piecewise(program: Program, parameters: range) -> bool:
+    """Whether the parameters pass through a ReLU or another choice, which can be exactly flat."""
+    found = []
+
+    def varies(eqn: JaxprEqn, operands: list[bool]) -> bool:
+        nested = (own for body in jaxprs_in_params(eqn.params) for own in equations(body))
+        inside = {own.primitive.name for own in (eqn, *nested)}
+        smooth = bool(inside & _COSTLY) and eqn.primitive.name in CALLS  # as softplus is
+        found.append(any(operands) and bool(inside & _CHOICES) and not smooth)
+        return any(operands) and eqn.primitive.name != "stop_gradient"
+
+    inputs = [i in parameters for i in range(len(program.jaxpr.invars))]
+    propagate(program.jaxpr, inputs, varies, False, PLAIN_CALLS)
+    return any(found)
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """All of them, those of nested jaxprs included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
 
 
 class Effort(NamedTuple):

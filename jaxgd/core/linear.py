@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from jaxgd.core.arrays import as_array, column_names
-from jaxgd.core.precision import matmul_precision
+from jaxgd.core.arrays import as_array, column_names, row_labels
+from jaxgd.core.precision import lenient, matmul_precision, narrow
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +34,10 @@ class Linear:
 
     def predict(self, X: Any) -> Any:
         """`X @ coef + intercept`, for a matrix of rows or for one row."""
-        check_columns(self.columns, column_names(X))
+        labels = row_labels(X)
+        if labels and not set(labels) & set(self.columns or ()):
+            labels = None  # they name something else
+        check_columns(self.columns, labels or column_names(X))
         X = X if hasattr(X, "tocsr") else as_array(X, "X")
         coef = as_array(self.coef, "coef")
         if X.shape[-1:] != coef.shape[:1]:
@@ -45,8 +48,11 @@ class Linear:
         if hasattr(X, "tocsr") or not any(isinstance(a, jax.Array) for a in (X, coef)):
             product = X @ np.asarray(coef)
         else:
-            product = jnp.matmul(X, coef, precision=matmul_precision())
-        return product if self.intercept is None else product + self.intercept
+            X = X if isinstance(X, jax.Array) else narrow(X, "X")
+            with lenient():
+                product = jnp.matmul(X, coef, precision=matmul_precision())
+        with lenient():
+            return product if self.intercept is None else product + self.intercept
 
     def __repr__(self) -> str:
         return f"Linear(coef={brief(self.coef)}, intercept={brief(self.intercept)})"

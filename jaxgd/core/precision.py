@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -22,6 +22,21 @@ def matmul_precision() -> Any:
 @contextlib.contextmanager
 def accurate_products() -> Iterator[None]:
     with jax.default_matmul_precision(matmul_precision()):
+        yield
+
+
+@contextlib.contextmanager
+def lenient() -> Iterator[None]:
+    """For jaxgd's own code, which broadcasts, mixes dtypes, and marks what is unknown with NaN.
+
+    The user's functions are traced outside it, so JAX's strict modes still apply to them.
+    """
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         yield
 
 
@@ -45,17 +60,34 @@ def narrow(array: np.ndarray, name: str) -> np.ndarray:
     return narrowed
 
 
-def _refuse_blurred_columns(table: np.ndarray, name: str) -> None:
+def survives_narrowing(values: np.ndarray) -> bool:
+    """Whether each of these floats keeps its size, and they stay apart, in JAX's dtype."""
+    try:
+        narrowed = narrow(values, "")
+    except ValueError:
+        return False
+    return not ((abs(narrowed) < np.finfo(narrowed.dtype).tiny) & (values != 0)).any()
+
+
+def blurred_columns(table: np.ndarray) -> np.ndarray:
+    """The indices of the columns whose range is so narrow that float32 may blur it."""
     # A few rows show most columns to be well spread, which saves a pass over the data.
     doubtful = np.flatnonzero(_blur(table[:: max(1, len(table) // _SAMPLE)]) >= 0)
-    for column in doubtful[_blur(table[:, doubtful]) > 0]:
+    return doubtful[_blur(table[:, doubtful]) > 0]
+
+
+def _refuse_blurred_columns(table: np.ndarray, name: str) -> None:
+    for column in blurred_columns(table):
         values = table[np.isfinite(table[:, column]), column]
         if np.abs(values.astype(np.float32) - values).max() > _MOST_ROUNDING * np.ptp(values):
-            place = f"Column {column} of {name}" if table.shape[1] > 1 else name
-            raise ValueError(
-                f"{place} runs from {values.min()} to {values.max()}, and float32 cannot tell "
-                f"such values apart. Subtract an offset or rescale, or {_FLOAT64}."
-            )
+            refuse_blurred(f"Column {column} of {name}" if table.shape[1] > 1 else name, values)
+
+
+def refuse_blurred(name: str, values: np.ndarray) -> NoReturn:
+    raise ValueError(
+        f"{name} runs from {values.min()} to {values.max()}, and float32 cannot tell such values "
+        f"apart. Subtract an offset or rescale, or {_FLOAT64}."
+    )
 
 
 def _blur(table: np.ndarray) -> np.ndarray:

@@ -61,18 +61,59 @@ class Staged:
 
 def stage(function: Callable[..., Any], *args: Any) -> Staged:
     """Traces `function` on arguments of these shapes and dtypes."""
-    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    jaxpr, literals = _open(closed.jaxpr)
+    try:
+        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            "A function hands a traced value to NumPy or to plain Python, where JAX cannot follow "
+            "it. Use jax.numpy: jnp.exp for np.exp or math.exp, jnp.where for an if, and "
+            "jnp.asarray(a)[i] for a[i]. The error above this one shows the line."
+        ) from error
+    whole, constants = _without_embedded_arrays(closed.jaxpr, closed.consts)
+    jaxpr, literals = _open(whole)
     output = jax.tree.structure(shapes)
     program = _programs((structure(jaxpr), output)).setdefault("only", Program(jaxpr, output))
     # While JAX's own conversion of a NumPy array lives, JAX reuses it, even if the array changes.
-    own = (c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts)
+    own = (c if isinstance(c, jax.Array) else np.array(c) for c in constants)
     return Staged(program, tuple(own), literals)
 
 
 @functools.lru_cache(maxsize=512)
 def _programs(key: Hashable) -> dict[str, Program]:
     return {}
+
+
+def _without_embedded_arrays(jaxpr: Jaxpr, constants: Any) -> tuple[Jaxpr, list[Any]]:
+    """Inlines each `jit` that has closed over arrays, which every cache would keep alive."""
+    if not any(map(_embeds_arrays, jaxpr.eqns)):
+        return jaxpr, constants
+    hoisted, eqns = dict(zip(jaxpr.constvars, constants, strict=True)), []
+
+    def inline(body: Jaxpr, atoms: dict[Any, Any]) -> list[Any]:
+        def read(atom: Any) -> Any:
+            return atom if isinstance(atom, Literal) else atoms[atom]
+
+        for eqn in body.eqns:
+            operands = [*map(read, eqn.invars)]
+            if _embeds_arrays(eqn):
+                called = eqn.params["jaxpr"]
+                own = [Var(variable.aval) for variable in called.jaxpr.constvars]
+                hoisted.update(zip(own, called.consts, strict=True))
+                inputs = [*called.jaxpr.constvars, *called.jaxpr.invars]
+                results = inline(called.jaxpr, dict(zip(inputs, own + operands, strict=True)))
+            else:
+                results = [Var(variable.aval) for variable in eqn.outvars]
+                eqns.append(eqn.replace(invars=operands, outvars=results))
+            atoms.update(zip(eqn.outvars, results, strict=True))
+        return [*map(read, body.outvars)]
+
+    results = inline(jaxpr, {v: v for v in (*jaxpr.constvars, *jaxpr.invars)})
+    return jaxpr.replace(constvars=[*hoisted], eqns=eqns, outvars=results), [*hoisted.values()]
+
+
+def _embeds_arrays(eqn: JaxprEqn) -> bool:
+    called = eqn.params["jaxpr"] if eqn.primitive.name == "jit" else None
+    return called is not None and bool(called.consts or any(map(_embeds_arrays, called.eqns)))
 
 
 def _open(jaxpr: Jaxpr) -> tuple[Jaxpr, tuple[np.ndarray, ...]]:
@@ -111,6 +152,9 @@ def structure(jaxpr: Jaxpr, rules: bool = True) -> Hashable:
     key: list[Hashable] = [variable.aval for variable in inputs]
     for eqn in jaxpr.eqns:
         key.append((eqn.primitive, _parameters(eqn, jaxpr, rules), *map(name, eqn.invars)))
+        # An equation keeps the random number generator of the trace that made it.
+        if not getattr(eqn.ctx, "threefry_partitionable", True):
+            key.append("legacy threefry")
         for variable in eqn.outvars:
             numbers[variable] = len(numbers)
     return (*key, *map(name, jaxpr.outvars))

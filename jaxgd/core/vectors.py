@@ -21,6 +21,12 @@ def coarsest_eps(tree: Any) -> float:
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(tree))
 
 
+def rounding_units(tree: Any) -> jax.Array:
+    """The rounding unit of each entry of `flatten(tree)`."""
+    leaves, dtype = jax.tree.leaves(tree), real_dtype(tree)
+    return jnp.concatenate([jnp.full(size(leaf), coarsest_eps(leaf), dtype) for leaf in leaves])
+
+
 def is_complex(leaf: Any) -> bool:
     return leaf.dtype.kind == "c"
 
@@ -60,6 +66,22 @@ def norm(vector: jax.Array) -> jax.Array:
     return largest * jnp.sqrt(jnp.sum((vector / jnp.where(largest > 0, largest, 1)) ** 2))
 
 
+def tree_norm(tree: Any) -> jax.Array:
+    """The norm, taken leaf by leaf so that a large model is not copied."""
+    return norm(jnp.stack([norm(flatten(leaf)) for leaf in jax.tree.leaves(tree) if leaf.size]))
+
+
+def gradient_of(function: Callable[[Any], jax.Array], params: Any) -> tuple[jax.Array, Any]:
+    """The value, and the way uphill, of which JAX's gradient is the complex conjugate."""
+    value, gradient = jax.value_and_grad(function)(params)
+    return value, jax.tree.map(jnp.conj, gradient)
+
+
+def alike(first: Any, second: Any) -> bool:
+    """Whether two pytrees have the same structure and leaves. A node's own `==` may not tell."""
+    return jax.tree.flatten(first) == jax.tree.flatten(second)
+
+
 def shapes(tree: Any, drop: int = 0) -> Any:
     """The tree's shapes and dtypes, without `drop` leading axes."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[drop:], leaf.dtype), tree)
@@ -75,3 +97,20 @@ def map_rows(function: Callable[[Any], Any], rows: Any, values_each: int) -> Any
     if at_once >= len(jax.tree.leaves(rows)[0]):
         return jax.vmap(function)(rows)
     return jax.lax.map(function, rows, batch_size=at_once)
+
+
+def random_like(v: jax.Array, number: Any) -> jax.Array:
+    """One of a fixed series of vectors, with entries of either sign and a size from 1/2 to 3/2.
+
+    A hash of the index compiles many times faster than JAX's generator.
+    """
+    bits = jnp.arange(v.size, dtype=jnp.uint32) + jnp.uint32(0x9E3779B9) * jnp.uint32(number + 1)
+    signed = scramble(bits).astype(jnp.int32).astype(v.dtype) / 2.0**31
+    return signed + jnp.where(signed < 0, -0.5, 0.5).astype(v.dtype)
+
+
+def scramble(bits: Any) -> Any:
+    """MurmurHash3's last step, in which each bit moves all the others."""
+    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16

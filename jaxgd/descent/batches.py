@@ -80,13 +80,13 @@ class Batches:
         else:
             position = self._position(window, step)
             rows = lax.dynamic_slice_in_dim(window.order, position, self.size, axis=1)[stream]
-        return jax.tree.map(lambda leaf: _gathered(leaf, rows), data)
+        return jax.tree.map(lambda leaf: gathered(leaf, rows), data)
 
     def _position(self, window: Window, step: jax.Array) -> jax.Array:
         return window.offset + (step - window.step) * self.size
 
 
-def _gathered(leaf: jax.Array, rows: jax.Array) -> jax.Array:
+def gathered(leaf: jax.Array, rows: jax.Array) -> jax.Array:
     mesh = jax.typeof(leaf).sharding.mesh  # explicit sharding must be told where a batch goes
     whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
     return leaf.at[rows].get(mode="promise_in_bounds", out_sharding=whole)

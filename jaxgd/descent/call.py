@@ -3,20 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from jaxgd.core.inputs import declares
 from jaxgd.descent.options import Options
-
-
-class Routes(NamedTuple):
-    """For each function: which of its keywords are swept, and the setting that each gets."""
-
-    cost: Mapping[str, str] = {}
-    start: Mapping[str, str] = {}
-    optimizer: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -28,14 +20,25 @@ class Call:
     data: tuple[Any, ...]
     options: Options
     swept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a vector for each name
-    routes: Routes = Routes()  # noqa: RUF009
+    # For each function's role: which of its keywords are swept, and the setting that each gets.
+    routes: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     lanes: int = 1
     first_step: int = 0
+    inherited: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a continued lane's
+    first_length: int | None = None  # the `steps` that its functions got, here or in an earlier run
     pauses: tuple[float, ...] = ()  # shares of the run after which the host must see the lanes
+
+    def route(self, role: str) -> Mapping[str, str]:
+        return self.routes.get(role, {})
 
     def takes(self, keyword: str) -> bool:
         """Whether the cost leaves `keyword` for jaxgd to fill."""
-        return declares(self.cost, keyword, 1 + len(self.data)) and keyword not in self.routes.cost
+        unrouted = keyword not in self.route("cost")
+        return unrouted and declares(self.cost, keyword, 1 + len(self.data))
+
+
+def record_role(name: str) -> str:
+    return f"record {name!r}"
 
 
 def is_start_function(start: Any) -> bool:

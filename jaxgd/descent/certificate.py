@@ -1,81 +1,149 @@
 """Decides whether a point is a local minimum. A small step or gradient alone never does."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxgd.analytic.curvature import Operator, hessian_operator
 from jaxgd.core.jaxprs import effort
-from jaxgd.core.vectors import flatten, norm, unflatten
-from jaxgd.descent import newton
-from jaxgd.descent.problem import Problem, Settings
+from jaxgd.core.vectors import coarsest_eps, flatten, norm, rounding_units
+from jaxgd.descent import newton, plateaus
+from jaxgd.descent.landscape import Landscape, probe_rate
+from jaxgd.descent.lanes import Lane
+from jaxgd.descent.problem import Problem
+from jaxgd.descent.status import Status
+from jaxgd.descent.watch import radius
+
+_EACH = 10  # one parameter's own tolerance, in units of `tol`
 
 
-def radius(w: jax.Array, origin: jax.Array, tol: Any) -> jax.Array:
-    """How near counts as there. For a minimum at zero, the start gives the scale."""
-    return tol * jnp.maximum(norm(w), tol * norm(origin))
+class _Tolerance(NamedTuple):
+    """How far from a minimum the point may be. Vectors are in units of the curvature."""
+
+    w: jax.Array
+    origin: jax.Array
+    excursion: jax.Array
+    rounding: jax.Array  # of each parameter
+    cost: jax.Array
+    tol: Any
+
+    @property
+    def travel(self) -> jax.Array:
+        return abs(self.w - self.origin)
+
+    def matters(self, step: jax.Array) -> jax.Array:
+        """The step, without the parts that a parameter is too coarse to take."""
+        return jnp.where(abs(step) <= self.rounding, 0, step)
+
+    def each(self, step: jax.Array, decrement: jax.Array, lowest: jax.Array) -> jax.Array:
+        """Each parameter's error over what it is allowed, whatever its origin and its units.
+
+        `decrement` is the length of the step in the Hessian's norm, and `lowest` the cost after
+        it. The error must be small beside both the parameter's travel and the cost, because a far
+        start inflates the one, and an added constant the other.
+        """
+        tol, error = self.tol, abs(step)
+        # A parameter can end where it began.
+        travel = jnp.maximum(self.travel, jnp.minimum(self.excursion, abs(self.w)) / _EACH)
+        by_travel = _ratio(error, travel)
+        by_cost = _ratio(decrement, jnp.sqrt(2 * abs(self.cost)))
+        # At a minimum of zero, the step removes the whole cost however short it is.
+        vanishes = abs(lowest) <= tol * abs(self.cost) + norm(self.rounding) ** 2
+        instead = by_travel * _EACH / jnp.where(vanishes, 1, tol**0.5)
+        excess = jnp.maximum(by_travel, jnp.minimum(by_cost, instead))
+        # A run that has not left its start has no travel, and is held to a finer share of the cost.
+        unmoved = jnp.maximum(_ratio(error, abs(self.w)), 100 * by_cost)
+        excess = jnp.where(self.excursion.any(), excess, unmoved) / (_EACH * tol)
+        return jnp.minimum(excess, _ratio(error, tol**2 * self.excursion))  # for zero, from zero
 
 
-def probe_rate(curvature: jax.Array) -> jax.Array:
-    """A learning rate at which to try the constraints."""
-    return 1 / jnp.where(curvature > 0, curvature, 1)
+def certify(problem: Problem, lane: Lane, tol: Any) -> tuple[jax.Array, jax.Array]:
+    """Whether the lane is at a minimum, and the estimated distance to one in units of `tol`."""
+    params, settings, watch = lane.motion.point.params, lane.settings, lane.watch
+    assert watch is not None
+    stalled = lane.otherwise == Status.STALLED
+    w, origin, eps = flatten(params), watch.origin, problem.eps(params)
+    cost, gradient = lane.motion.cost.astype(w.dtype), watch.gradient
+    land = Landscape(problem, params, settings, probe_rate(watch.curvature))
+    land = land.at_short_rate(w, gradient)
+    uphill, free = land.pull(w, gradient)
+    coarsest, values = coarsest_eps((params, cost)), effort(problem.cost.program).values
+    model = newton.model(land.hessian(w, free), w, eps, coarsest, values)
+    rows = model.rows
+    lengths = w, origin, watch.excursion, 2 * rounding_units(params) * abs(w)
+    tolerance = _Tolerance._make((*map(rows.scaled, lengths), cost, tol))
 
-
-def certify(
-    problem: Problem, params: Any, settings: Settings, origin: Any, curvature: Any, tol: Any
-) -> tuple[jax.Array, jax.Array]:
-    """Whether `params` is a minimum, and the estimated distance to one in units of `tol`."""
-    w, eps, rate = flatten(params), problem.eps(params), probe_rate(curvature)
-
-    def gradient(v: jax.Array) -> jax.Array:
-        return problem.gradient(v, params, settings)
-
-    def allowed(v: jax.Array) -> jax.Array:
-        return flatten(problem.prox(unflatten(v, params), settings, 0.0))
-
-    def pull(v: jax.Array) -> tuple[jax.Array, Operator]:
-        return problem.pull(v, gradient(v), params, settings, rate)
-
-    (uphill, free), hessian = pull(w), hessian_operator(gradient, w)
-
-    def held_hessian(v: jax.Array) -> jax.Array:
-        return free(hessian(free(v))) + (v - free(v)) / rate
-
-    operator = held_hessian if problem.constrained else hessian
-    model = newton.model(operator, w, eps, effort(problem.cost.program).values)
-    scale, travel = model.scale, w - origin
-    drift = model.flat_part(travel * scale) / scale
-    cost, first, onward, back = jax.lax.map(
-        lambda v: problem.value(unflatten(allowed(v), params), settings).astype(w.dtype),
-        jnp.stack([w, origin, w + drift, w - drift]),
-    )
-
-    # Near: the Newton step is short, in the user's units and in those of the curvature.
-    slope, reach = uphill / scale, radius(w * scale, origin * scale, tol)
+    slope, reach = rows.unscaled(uphill), radius(tolerance.w, tolerance.origin, tol)
     noise = 4 * eps * jnp.sqrt(abs(cost) * model.top)
-    faint = norm(slope) <= noise + 4 * eps * model.top * norm(w * scale)
-    step, sloped = model.solve(slope, noise, reach, faint)
-    distance = jnp.maximum(
-        _ratio(norm(step), reach), _ratio(norm(step / scale), radius(w, origin, tol))
-    )
+    faint = norm(slope) <= noise + 4 * eps * model.top * norm(tolerance.w)
+    finest = jnp.min(tol * tolerance.travel, where=tolerance.travel > 0, initial=reach)
+    accuracy = newton.Accuracy(noise, finest, jnp.where(faint, jnp.inf, reach))
+    scaled_step, sloped = model.solve(slope, accuracy)
+    step = rows.unscaled(scaled_step)
 
-    # Or as near as the dtype can tell: the gradient is faint, and Newton's step does not cure it.
-    bottom = allowed(w - step / scale)
-    way = jnp.where(travel.any(), travel, -step / scale)
-    beyond = allowed(bottom + 4 * radius(w, origin, tol) * _ratio(way, norm(way)))
-    left, ahead = jax.lax.map(lambda v: pull(v)[0], jnp.stack([bottom, beyond]))
-    again, _ = model.solve(jnp.where(faint & (distance > 1), left / scale, 0), noise, reach, faint)
-    near = (distance <= jnp.maximum(1, 8 * eps / tol)) | (
-        faint & ~sloped & (norm(again) >= norm(step) / 2)
-    )
+    travel = w - origin
+    way = jnp.where(travel.any(), travel, -step)
+    share = jnp.minimum(_ratio(radius(w, origin, tol), norm(way)), _EACH * tol)
+    beyond = w - step + 4 * jnp.where(travel.any(), share, 2) * way
+    points = jnp.stack([w - step, w - step / 16, w - 8 * step, beyond, w, origin])
+    weights = jnp.array([1, 1, 1, 1, 0.7, 1], w.dtype)
 
-    # No minimum lies on a slope that goes on, or on a shelf that the cost only flattened out onto.
-    goes_on = ahead @ way < -noise * norm(way * scale)
-    drop = back - cost
-    shelf = (drop > tol * abs(first - cost) + 10 * eps * abs(cost)) & (onward - cost < drop / 1e3)
-    settled = near & ~goes_on & ~shelf
-    return settled & model.curves_up(tol, settled), distance
+    def look(point: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        v = land.allowed(point[0])
+        value, gradient = land.value_and_gradient(v, point[1])
+        return value, land.pull(v, gradient)[0]
+
+    costs, (bottom, close, past, ahead, reweighted, _) = lax.map(look, (points, weights))
+
+    # Near: the Newton step is short as a whole, and in each parameter.
+    error = tolerance.matters(scaled_step)
+    error = jnp.where((watch.excursion == 0) & (uphill == 0), 0, error)
+    decrement = jnp.minimum(*(_length(model, v) for v in (scaled_step, error)))
+    whole = jnp.maximum(
+        _ratio(norm(error), reach), _ratio(norm(rows.unscaled(error)), radius(w, origin, tol))
+    )
+    excess = tolerance.each(error, decrement, costs[0])
+    distance = jnp.maximum(whole, excess.max())
+
+    # Or as near as the dtype can tell: the gradient is faint, and does not follow the Hessian.
+    # A smooth cost can miss Newton's prediction over the whole step, but not over a sixteenth.
+    wrong = (excess > 1) | ((whole > 1) & (error != 0))
+    surprises = jnp.stack([bottom, 16 * (close - uphill) + uphill])
+    surprises = jnp.where(faint & (distance > 1), jax.vmap(rows.unscaled)(surprises), 0)
+    misses = lax.map(lambda g: norm(jnp.where(wrong, model.solve(g, accuracy)[0], 0)), surprises)
+    unexplained = _ratio(misses, norm(jnp.where(wrong, error, 0)))
+    # A line search compares costs, so rounding stalls it somewhat sooner.
+    rough = (unexplained.min() >= 1 / 2) | (stalled & (unexplained[1] >= 1 / 8))
+    rounded = faint & ~sloped & rough
+
+    # A parameter with no curvature may have no slope either, beyond rounding error.
+    slides = rows.idle & (abs(uphill) > 30 * abs(uphill - reweighted) * rows.cancelled)
+    goes_on = ahead @ way < -noise * norm(rows.scaled(way))
+    # So far out that rounding undoes all that the run gained, a point is as good as at infinity.
+    blur = norm(rows.scaled(rounding_units(params) * travel)) ** 2
+    lost = blur > jnp.maximum(costs[-1] - cost, 0) + eps * abs(cost)
+    near = ((distance <= 1) | rounded) & (model.top > 0) & ~(slides.any() | goes_on | lost)
+
+    # Towards an asymptote or an inflection, the slope shrinks but never turns.
+    left = bottom / uphill
+    receding = (left > 0.2) & (left < 0.5) & (past / uphill >= 0) & (error != 0)
+    receding |= (past == 0) & (uphill != 0) & (error != 0)
+    pinned = (gradient == 0) & (free(jnp.ones_like(w)) != 1)  # on a bound that does not push back
+
+    def is_minimum() -> jax.Array:
+        point = plateaus.Point(w, origin, cost, _length(model, scaled_step), eps, tol)
+        escapes = plateaus.escapes(land, model, point, rows.empty | pinned, receding)
+        return model.curves_up(tol) & ~escapes
+
+    passed = lax.cond(near, is_minimum, lambda: jnp.bool_(False))
+    return passed, jnp.where(slides.any(), jnp.inf, distance)
+
+
+def _length(model: newton.Model, v: jax.Array) -> jax.Array:
+    """`√(vᵀHv)`, safe where the squares would overflow or underflow."""
+    unit = _ratio(v, norm(v))
+    return norm(v) * jnp.sqrt(abs(unit @ model.times(unit)))
 
 
 def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:

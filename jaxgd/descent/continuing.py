@@ -1,6 +1,7 @@
 """Continues a run from its result."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxgd.descent.call import Call
-from jaxgd.descent.optimizers import needs_rate
+from jaxgd.descent.keywords import bind, takers
+from jaxgd.descent.optimizers import takes_rate
 from jaxgd.descent.results import Fit, History
 from jaxgd.descent.starts import Start
 
@@ -25,10 +27,45 @@ def continued(call: Call, fit: Fit) -> Call:
     options = call.options
     if options.seed is None:
         options = dataclasses.replace(options, seed=fit.seed)
-    if options.learning_rate is None and needs_rate(options.optimizer):
+    if options.learning_rate is None and takes_rate(options.optimizer):
         options = dataclasses.replace(options, learning_rate=fit.settings.get("learning_rate"))
-    start = Start(fit.params, fit.state)
-    return dataclasses.replace(call, start=start, options=options, first_step=int(fit.steps))
+    start = Start(fit.params, fit.state, for_verdicts(fit.past))
+    call = dataclasses.replace(call, start=start, options=options, first_step=int(fit.steps))
+    return dataclasses.replace(call, first_length=first_length(fit))
+
+
+def first_length(fit: Fit) -> int | None:
+    """The `steps` that the run's functions were first given, if any were."""
+    return int(fit.past["steps"]) if "steps" in fit.past else None
+
+
+def for_verdicts(past: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in past.items() if name != "steps"}
+
+
+def inheritance(call: Call, fit: Fit, given: Collection[str]) -> dict[str, Any]:
+    """The settings of a sweep's lane that go on with it, unless the call has `given` its own."""
+    left = {name: value for name, value in fit.settings.items() if name not in given}
+    if isinstance(left.get("optimizer"), str):
+        raise ValueError(
+            f"The run to continue had the optimizer {left['optimizer']!r}, of which a folder keeps "
+            "only the name: pass it as optimizer=."
+        )
+    # A run to convergence takes all the rows.
+    own = ("optimizer", "l1", "batch_size")[: 2 + call.options.fixed_length]
+    options = {name: left[name] for name in own if name in left}
+    call = dataclasses.replace(call, options=dataclasses.replace(call.options, **options))
+    return {name: value for name, value in left.items() if name in options or takers(name, call)}
+
+
+def resumed(call: Call, fit: Fit, given: Collection[str]) -> Call:
+    """A single run that takes up `fit`, with its lane's settings."""
+    values = inheritance(call, fit, given)
+    options = {name: values[name] for name in values.keys() & {"optimizer", "l1", "batch_size"}}
+    if not call.options.fixed_length:
+        options.pop("batch_size", None)
+    call = dataclasses.replace(call, options=dataclasses.replace(call.options, **options))
+    return dataclasses.replace(bind(continued(call, fit), values), inherited=values)
 
 
 def joined(start: Any, fit: Fit) -> Fit:
@@ -56,9 +93,10 @@ def after(old: History, end: int, new: History) -> History:
         return xp.concatenate(parts, axis)
 
     step = np.concatenate([np.asarray(old.step)[kept], new.step])
-    return History(
-        step, join("cost"), {name: join(name) for name in {**old.metrics, **new.metrics}}
-    )
+    metrics = {name: join(name) for name in {**old.metrics, **new.metrics}}
+    # Exact values after noisy ones need no other check of where they end.
+    final = {name: np.full(new.cost.shape[:axis], -np.inf) for name in old.final} | {**new.final}
+    return History(step, join("cost"), metrics, final)
 
 
 def _columns(history: History) -> dict[str, Any]:

@@ -20,3 +20,13 @@ def first_below(step: np.ndarray, values: np.ndarray, target: float) -> Any:
     share = np.where((low > 0) & (share > 0) & (share < 1), share, 1)
     crossing = step[before] + np.ceil(share * (step[after] - step[before]))
     return np.where(below.any(-1), crossing, np.inf)[()]
+
+
+def mean_below(step: np.ndarray, values: np.ndarray, target: float) -> Any:
+    """Where a falling curve that is fitted to noisy `values` crosses the target.
+
+    The isotonic regression crosses at the entry from which the values' excess has its lowest sum.
+    """
+    known = np.isfinite(values)
+    sums = np.cumsum(np.where(known, values - target, 0)[..., ::-1], -1)[..., ::-1]
+    return step[np.where(known, sums, np.inf).argmin(-1)]

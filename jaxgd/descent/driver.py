@@ -16,7 +16,7 @@ from jaxgd.descent.devices import BY_LANE, WHOLE, Layout
 from jaxgd.descent.hosts import fetch
 from jaxgd.descent.lanes import Lane
 from jaxgd.descent.loop import State
-from jaxgd.descent.outcome import Outcome, conclude
+from jaxgd.descent.outcome import Outcome, conclude, review
 from jaxgd.descent.problem import Problem
 from jaxgd.descent.starts import Start
 from jaxgd.descent.status import HOPEFUL, RUNNING, Status
@@ -56,12 +56,12 @@ class Driver:
 
     def begin(self, start: Start, settings: Any, place: np.ndarray) -> Chunk:
         specs = WHOLE, BY_LANE if start.by_lane else WHOLE, BY_LANE, WHOLE
-        state = self._call(begin, specs, _STATE, start, settings, place)
+        state = self._call(loop.begin, specs, _STATE, start, settings, place)
         return Chunk(state, int(place[0]), int(place[0]), np.ones(len(settings["seed"]), bool))
 
     def blank(self, start: Start, settings: Any, place: np.ndarray) -> State:
         """The shapes of the state that `begin` gives."""
-        return jax.eval_shape(begin, self.task, start, settings, place)
+        return jax.eval_shape(loop.begin, self.task, start, settings, place)
 
     @functools.cached_property
     def threads(self) -> int:
@@ -129,14 +129,25 @@ class Driver:
         status = np.where(status < 0, np.int32(Status.MAX_STEPS), status)
         return state.with_status(status)
 
-    def finish(self, lanes: Lane, evaluate: bool) -> Outcome:
+    def finish(self, lanes: Lane, evaluate: bool, place: np.ndarray) -> Outcome:
+        """`place` is that of the last step."""
         outcome = _bound(conclude, evaluate=evaluate, singly=self.in_turns)
-        return fetch(self._call(outcome, (WHOLE, BY_LANE), BY_LANE, lanes))
+        outcome = fetch(self._call(outcome, (WHOLE, BY_LANE), BY_LANE, lanes))
+        if not outcome.suspect.any():
+            return outcome
+        return outcome.diverging(self._review(lanes, outcome.suspect, place), np)
 
-    def finish_alone(self, state: State, evaluate: bool) -> tuple[Outcome, dict[str, Any]]:
+    def finish_alone(self, state: State, evaluate: bool, place: np.ndarray) -> tuple[Outcome, Any]:
         """The outcome and the history of a state's only lane."""
-        outcome = _bound(_only_outcome, evaluate=evaluate)
-        return self.layout.home(self._call(outcome, (WHOLE, WHOLE), WHOLE, state))
+        both = _bound(_only_outcome, evaluate=evaluate)
+        outcome, history = self.layout.home(self._call(both, (WHOLE, WHOLE), WHOLE, state))
+        if outcome.suspect:
+            outcome = outcome.diverging(self._review(state.lanes, np.ones(1, bool), place)[0], np)
+        return outcome, history
+
+    def _review(self, lanes: Lane, suspect: np.ndarray, place: np.ndarray) -> np.ndarray:
+        specs = WHOLE, BY_LANE, BY_LANE, WHOLE
+        return fetch(self._call(review, specs, BY_LANE, lanes, suspect, place))
 
     def _advance(self, task: Task, state: State, until: int, fewest: int) -> State:
         # On a CPU a trip to the host is cheap, and a certificate of its own compiles only once.
@@ -172,21 +183,18 @@ def _compiled(function: Callable[..., Any], layout: Layout, specs: Any, result: 
     )
 
 
-def begin(task: Task, start: Start, settings: Any, place: Any) -> State:
-    return loop.begin(task, *start.spread(settings), settings, place)
-
-
 def _settled(task: Task, state: State, layout: Layout) -> State:
     # Without the optimizer's state, one compiled certificate serves every optimizer.
     lanes = state.lanes
     point = lanes.motion.point._replace(state=None, residue=None)
     bare = lanes._replace(motion=lanes.motion._replace(point=point))
-    status, watch = _compiled(_settle, layout, WHOLE, WHOLE)(task.problem, bare, task.tol)
+    settle = _compiled(_settle, layout, WHOLE, WHOLE)
+    status, watch = settle(task.problem, bare, task.tol, task.last)
     return state._replace(lanes=lanes._replace(status=status, watch=watch))
 
 
-def _settle(problem: Problem, lanes: Any, tol: Any) -> Any:
-    lanes = loop.settle(problem, lanes, tol)
+def _settle(problem: Problem, lanes: Any, tol: Any, last: Any) -> Any:
+    lanes = loop.settle(problem, lanes, tol, last)
     return lanes.status, lanes.watch
 
 

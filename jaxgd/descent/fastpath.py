@@ -9,17 +9,20 @@ import jax
 import numpy as np
 
 from jaxgd.analytic.quadratics import refusal
-from jaxgd.analytic.reduction import NoMinimumError, reduce
+from jaxgd.analytic.reduction import NoMinimumError, Reduction, reduce
 from jaxgd.core.jaxprs import effort
+from jaxgd.core.precision import lenient
 from jaxgd.core.staging import Staged, stage
-from jaxgd.core.vectors import flatten, real_dtype, size
+from jaxgd.core.vectors import flatten, size
 from jaxgd.descent.problem import Problem
 from jaxgd.descent.starts import Start
+from jaxgd.linalg.spectrum import decompose
 
 _OVERHEAD = 5e6  # the operations that the host's share of one reduction is worth
 _MOST_ENTRIES = 2**27
 
 
+@lenient()
 def reduced(
     problem: Problem, start: Start, settings: dict[str, Any], varied: Collection[str], steps: int
 ) -> tuple[Problem, dict[str, Any]] | None:
@@ -32,7 +35,7 @@ def reduced(
         table = np.stack([settings[name] for name in varied], 1)
         _, firsts, variants = np.unique(table, axis=0, return_index=True, return_inverse=True)
     d, work = size(like), effort(problem.cost.program).operations
-    saved = lanes * steps * (3 * work - 4 * d * d)
+    saved = lanes * steps * (3 * work - 6 * d * d)
     spent = len(firsts) * (_OVERHEAD + 2 * (d + 4) * work + 4 * d**3)
     if saved < spent or len(firsts) * d * d > _MOST_ENTRIES:
         return None
@@ -40,19 +43,53 @@ def reduced(
     def reduce_lane(i: int) -> Any:
         own, first = {name: values[i] for name, values in settings.items()}, start.of_lanes(i)
         params = jax.jit(Start.single)(first, own) if first.needs else first.params
-        return reduce(problem.cost, params, problem.data, own, np.int32(0))
+        reduction = reduce(problem.cost, params, problem.data, own, np.int32(0))
+        return _as_squares(reduction, flatten(params, np), cost_dtype)
 
-    try:
-        hessians, centers, minima, _ = zip(*map(reduce_lane, firsts.tolist()), strict=True)
-    except NoMinimumError:
-        return None
-    dtype, cost_dtype = real_dtype(like), problem.cost.result[0].dtype
-    data = np.array(hessians, dtype), np.array(centers, dtype), np.array(minima, cost_dtype)
+    cost_dtype, reductions = problem.cost.result[0].dtype, []
+    for lane in firsts.tolist():
+        try:
+            reductions.append(reduce_lane(lane))
+        except NoMinimumError:
+            return None
+        if reductions[-1] is None:
+            return None
+    data = tuple(map(np.stack, zip(*reductions, strict=True)))
     settings = {**settings, "variant": variants.astype(np.int32).ravel()}
     arguments = like, data, {name: values[0] for name, values in settings.items()}, np.int32(0)
     leaves, structure = jax.tree.flatten(arguments)
     cost = _staged(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
     return dataclasses.replace(problem, cost=cost, data=data), settings
+
+
+def _as_squares(reduction: Reduction, start: np.ndarray, cost_dtype: Any) -> Any:
+    """The terms of `minimum + ‖(w - center) root + offset‖² / 2`, or None if they lose digits.
+
+    A sum of squares has the square root of the rounding error of `eᵀHe`, and is never negative.
+    """
+    hessian, center, minimum, rank = reduction
+    spectrum, dtype = decompose(hessian, 0.0), start.dtype
+    values = np.where(np.arange(len(center)) < len(center) - rank, 0, spectrum.values.clip(0))
+    scale = spectrum.scale * (hessian.diagonal() != 0)
+    root = scale[:, None] * spectrum.vectors * np.sqrt(values)
+
+    # Descent removes the error along the sharpest eigenvectors first. At each such stage, the
+    # rounding error of these terms goes with the distance to the center, and that of the user's
+    # own cost with the size of the parameters.
+    parts = (start - center) * scale @ spectrum.vectors
+    distance, gap = np.sqrt(np.cumsum(parts**2)), np.cumsum(values * parts**2) / 2
+    size = np.linalg.norm(
+        (center * scale)[:, None] + np.cumsum(spectrum.vectors * parts, 1), axis=0
+    )
+    eps, cost = np.finfo(dtype).eps, abs(minimum + gap) + abs(minimum + gap[-1]) * (minimum < 0)
+    error = abs(minimum) + np.sqrt(2 * gap * values[-1]) * distance
+    if ((error > eps ** (-1 / 3) * cost) & (distance > 8 * size))[
+        : -1 if minimum < 0 else None
+    ].any():
+        return None
+    rounded = center.astype(dtype)
+    offset = (rounded - center) @ root
+    return root.astype(dtype), rounded, offset.astype(dtype), np.array(minimum, cost_dtype)
 
 
 @functools.lru_cache(maxsize=64)
@@ -65,18 +102,6 @@ def _staged(structure: Any, leaves: tuple[Any, ...]) -> Staged:
 def _reduced_cost(params: Any, data: Any, settings: Any, step: Any) -> tuple[jax.Array, Any]:
     # With one variant the index is constant, so all lanes share one matrix product.
     variant = settings["variant"] if len(data[0]) > 1 else 0
-    hessian, center, minimum = (part[variant] for part in data)
-    return minimum + _half_form(flatten(params) - center, hessian).astype(minimum.dtype), {}
-
-
-@jax.custom_jvp
-def _half_form(error: jax.Array, hessian: jax.Array) -> jax.Array:
-    return (error @ hessian * error).sum() / 2
-
-
-@_half_form.defjvp
-def _half_form_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The Hessian is symmetric and constant, so one product serves value and gradient."""
-    error, hessian = primals
-    gradient = error @ hessian
-    return (gradient * error).sum() / 2, (gradient * tangents[0]).sum()
+    root, center, offset, minimum = (part[variant] for part in data)
+    residual = (flatten(params) - center) @ root + offset
+    return minimum + ((residual * residual).sum() / 2).astype(minimum.dtype), {}

@@ -135,7 +135,7 @@ def _lower(task: Task, start: Start, settings: Any) -> Any:
     """Lowers a task's steps for CUDA, which takes no GPU."""
 
     def steps(task: Task, start: Start, settings: Any, place: Any) -> Any:
-        state = loop.begin(task, *start.spread(settings), settings, place)
+        state = loop.begin(task, start, settings, place)
         return loop.travel(task, state, task.last)
 
     traced = jax.jit(steps).trace(task, start, settings, np.zeros(3, np.int32))

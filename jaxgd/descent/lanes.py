@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd.core.vectors import flatten, norm, select, shapes
+from jaxgd.core.vectors import select, shapes, tree_norm
 from jaxgd.descent.problem import Settings
 from jaxgd.descent.status import HOPEFUL, RUNNING, Status
 from jaxgd.descent.step import Point, first_point
@@ -47,22 +47,35 @@ class Lane(NamedTuple):
     best: Best | None
 
 
-def first_lane(task: Task, params: Any, state: Any, settings: Settings, step: jax.Array) -> Lane:
+def first_lane(task: Task, start: Any, settings: Settings, step: jax.Array) -> Lane:
+    """`start` is the parameters, the optimizer's state and the past, as in a `Start`."""
+    params, state, past = start
     point, cost = first_point(task, params, state, settings), shapes(task.problem.cost.result[0])
-    motion = Motion(point, step, jnp.zeros((), cost.dtype), Trend.unseen(cost))
-    watch = Watch.first(task.problem, point.params, settings, step) if task.converges else None
+    first, size = jnp.nan, tree_norm(point.params)
+    if task.noisy:  # one batch's cost says little of another's
+        first = jnp.nan_to_num(
+            task.comparable_cost(point.params, settings), nan=jnp.inf, posinf=jnp.inf
+        )
+    if "provisional" in past:  # it is judged as if it had never stopped
+        first = jnp.where(past["provisional"], past["first_cost"], first)
+        size = jnp.where(past["provisional"], past["first_size"], size).astype(size.dtype)
+    motion = Motion(point, step, jnp.zeros((), cost.dtype), Trend.unseen(cost, first))
+    watch = None
+    if task.converges:
+        watch = Watch.first(task.problem, point.params, settings, step, past.get("origin"))
     best = None
     if task.score is not None and task.patience is not None:
         best = Best(jnp.full((), jnp.inf, task.score.result.dtype), point, step)
     running = jnp.int32(RUNNING)
-    return Lane(motion, settings, running, running, _size(point.params), watch, best)
+    return Lane(motion, settings, running, running, size, watch, best)
 
 
 def judge(task: Task, lane: Lane, now: Motion, gradient: Any, step: jax.Array) -> Lane:
     """The lane after a check at `step`. `now` has seen the cost there."""
     params, trend, last = now.point.params, now.trend, step >= task.last
-    size, watch, best = _size(params), lane.watch, lane.best
-    broken = ~(jnp.isfinite(now.cost) & jnp.isfinite(size))
+    size, watch, best = tree_norm(params), lane.watch, lane.best
+    skipped = (now.step == step) & task.skips_bad_batches
+    broken = ~((jnp.isfinite(now.cost) | skipped) & jnp.isfinite(size))
     otherwise = jnp.where(last, Status.COMPLETED, RUNNING)
     hopeful = jnp.bool_(False)
 
@@ -73,14 +86,14 @@ def judge(task: Task, lane: Lane, now: Motion, gradient: Any, step: jax.Array) -
         otherwise = jnp.where(stalled, Status.STALLED, jnp.where(last, Status.MAX_STEPS, RUNNING))
         hopeful = watch.hopeful(step, task.tol) | stalled | last
     if best is not None and task.score is not None:
-        score = task.score(params)
+        score = task.observe(task.score, params, lane.settings)
         best = select(score < best.score, Best(score, now.point, step), best)
         otherwise = jnp.where(step - best.step >= task.patience, Status.COMPLETED, otherwise)
 
-    diverging = trend.diverging(size > 2 * lane.first_size, last, task.noisy)
+    diverging = trend.diverging(size > 2 * lane.first_size)
     moved = now.step > lane.motion.step
     failure = jnp.where(
-        moved & trend.overflowed(now.cost, size), Status.DIVERGED, Status.NON_FINITE
+        moved & trend.overflowed(now.cost, size, task.noisy), Status.DIVERGED, Status.NON_FINITE
     )
     status = jnp.where(diverging, Status.DIVERGED, jnp.where(hopeful, HOPEFUL, otherwise))
     status = jnp.where(broken, failure, status).astype(jnp.int32)
@@ -90,7 +103,7 @@ def judge(task: Task, lane: Lane, now: Motion, gradient: Any, step: jax.Array) -
         motion=now, status=status, otherwise=otherwise.astype(jnp.int32), watch=watch, best=best
     )
     if task.adaptive and watch is not None:
-        unstable = moved & ~last & (broken | watch.unstable(now.cost))
+        unstable = moved & ~last & (broken | watch.unstable(now.cost, trend.first))
         judged = select(unstable & ~watch.stalled(step), _slowed(lane, step), judged)
     return select(lane.status == RUNNING, judged, lane)
 
@@ -99,8 +112,3 @@ def _slowed(lane: Lane, step: jax.Array) -> Lane:
     """Back to the last check, at half the learning rate."""
     settings = {**lane.settings, "learning_rate": lane.settings["learning_rate"] / 2}
     return lane._replace(motion=lane.motion._replace(step=step), settings=settings)
-
-
-def _size(params: Any) -> jax.Array:
-    """The norm, taken leaf by leaf so that a large model is not copied."""
-    return norm(jnp.stack([norm(flatten(leaf)) for leaf in jax.tree.leaves(params) if leaf.size]))

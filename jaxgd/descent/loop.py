@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd.core.jaxprs import effort
-from jaxgd.core.vectors import select, size
+from jaxgd.core.vectors import flatten, map_rows, select, size
 from jaxgd.descent import newton
 from jaxgd.descent.batches import Window
 from jaxgd.descent.certificate import certify
@@ -22,6 +22,7 @@ from jaxgd.descent.kernel import WHOLE_LOOP
 from jaxgd.descent.lanes import Lane, Motion, first_lane, judge
 from jaxgd.descent.problem import Problem, Settings
 from jaxgd.descent.schedule import EVERY_STEP_UNTIL, NEVER, careful_until
+from jaxgd.descent.starts import Start
 from jaxgd.descent.status import HOPEFUL, RUNNING, Status
 from jaxgd.descent.step import Point, descend
 from jaxgd.descent.task import Task, each
@@ -53,10 +54,19 @@ class State(NamedTuple):
         return self._replace(lanes=self.lanes._replace(status=status))
 
 
-def begin(task: Task, params: Any, states: Any, settings: Settings, place: jax.Array) -> State:
+def begin(task: Task, start: Start, settings: Settings, place: jax.Array) -> State:
     """`place` is the first step, then its epoch and its offset in that epoch."""
     step, epoch, offset = place
-    lanes = each(functools.partial(first_lane, task, step=step), params, states, settings)
+    starts, first = (
+        (start.spread(settings), settings),
+        functools.partial(first_lane, task, step=step),
+    )
+    if task.noisy and len(settings["seed"]) > 1:  # then each takes a pass over all the data
+        lanes = map_rows(
+            lambda lane: first(*lane), starts, effort(task.problem.cost.program).values
+        )
+    else:
+        lanes = each(first, *starts)
     cost, metrics = task.problem.cost.result
     entries = _entries(cost, metrics, task.record and task.record.result)
     history = {
@@ -95,7 +105,7 @@ def advance_and_settle(
 
     def onward(state: State) -> State:
         state = advance(task, state, until, fewest, slides)
-        decide = functools.partial(settle, task.problem, tol=task.tol)
+        decide = functools.partial(settle, task.problem, tol=task.tol, last=task.last)
         hopeful = jnp.any(state.lanes.status == HOPEFUL)
         return state._replace(lanes=lax.cond(hopeful, decide, lambda lanes: lanes, state.lanes))
 
@@ -124,7 +134,10 @@ def travel(task: Task, state: State, until: jax.Array, reach: Any = NEVER) -> St
     def careful(step: jax.Array, now: Motion, settings: Settings) -> tuple[Motion, Any]:
         point, cost = descend(task, now.point, settings, step, window)
         now = now.seeing(cost, step)
-        moves = jnp.isfinite(now.cost) & (step < limit)
+        moves = jnp.isfinite(now.cost)
+        if task.skips_bad_batches:
+            moves |= jnp.isfinite(flatten(point.params)).all() & (now.step == step)
+        moves &= step < limit
         moved = select(moves, now._replace(point=point, step=step + 1), now)
         return moved, now.cost if task.every_step else None
 
@@ -201,7 +214,7 @@ def _inspect(task: Task, state: State) -> State:
         cost, gradient, metrics = task.fused(problem).evaluate(params, lane.settings, step)
         now = now.seeing(cost, step)
         judged = judge(task, lane, now, gradient, step)
-        entries = _entries(now.cost, metrics, task.record and task.record(params))
+        entries = _entries(now.cost, metrics, task.observe(task.record, params, lane.settings))
         if task.every_step:  # then every stop is a check
             return judged, judged.motion, entries
         return *select(is_check, (judged, judged.motion), (lane, now)), entries
@@ -229,17 +242,17 @@ def _entries(cost: Any, metrics: Any, records: Any) -> dict[str, Any]:
     return {**metrics, **(records or {}), "cost": cost}
 
 
-def settle(problem: Problem, lanes: Lane, tol: Any) -> Lane:
+def settle(problem: Problem, lanes: Lane, tol: Any, last: Any) -> Lane:
     """Gives each hopeful lane its certificate, or sends it back to work."""
 
     def decide(lane: Lane) -> Lane:
         assert lane.watch is not None
-        params, watch = lane.motion.point.params, lane.watch
-        passed, distance = certify(
-            problem, params, lane.settings, watch.origin, watch.curvature, tol
-        )
-        status = jnp.where(passed, Status.CONVERGED, lane.otherwise).astype(jnp.int32)
-        return lane._replace(status=status, watch=watch.refused(lane.motion.step, distance))
+        (passed, distance), step = certify(problem, lane, tol), lane.motion.step
+        watch = lane.watch.refused(step, distance)
+        revived = (lane.otherwise == Status.STALLED) & ~watch.stalled(step)
+        otherwise = jnp.where(step < last, RUNNING, Status.MAX_STEPS)
+        status = jnp.where(passed, Status.CONVERGED, jnp.where(revived, otherwise, lane.otherwise))
+        return lane._replace(status=status.astype(jnp.int32), watch=watch)
 
     def if_hopeful(lane: Lane) -> Lane:
         return lax.cond(lane.status == HOPEFUL, decide, lambda lane: lane, lane)

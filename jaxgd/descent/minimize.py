@@ -5,13 +5,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import optax
-
 from jaxgd.core.inputs import as_data, with_checked_keywords
-from jaxgd.core.precision import accurate_products
+from jaxgd.core.precision import accurate_products, lenient
 from jaxgd.descent.call import Call
 from jaxgd.descent.checkpoints.keeper import carry_out
-from jaxgd.descent.continuing import continued, joined
+from jaxgd.descent.columns import with_checked_columns
+from jaxgd.descent.continuing import joined, resumed
 from jaxgd.descent.devices import automatic, layout_of_run
 from jaxgd.descent.diagnosis import diagnose, voice_guards
 from jaxgd.descent.fusion import fused
@@ -29,7 +28,7 @@ def minimize(
     cost: Callable[..., Any],
     start: Any,
     *data: Any,
-    optimizer: Any = optax.sgd,
+    optimizer: Any = None,
     learning_rate: Any = None,
     steps: int | None = None,
     epochs: int | None = None,
@@ -58,7 +57,8 @@ def minimize(
             one at each step, and if it has `n_rows`, the row count of all the data.
         start: A pytree of numbers, a function from a key to one, or a `Fit` to continue.
         *data: Arrays, lists, frames, series, or pytrees of them.
-        optimizer: An optax transformation, or a function that makes one.
+        optimizer: An optax transformation, or a function that makes one. By default it is
+            `optax.sgd`, or that of the sweep's lane that is being continued.
         learning_rate: For an optimizer function: a number, a schedule, or "auto", which follows
             the curvature. It is 0.01 if the function needs one.
         steps: Take exactly this many steps. By default, the run goes on until it converges.
@@ -90,11 +90,18 @@ def minimize(
         ConvergenceError: The run is not healthy. Its `result` holds the run.
         Interrupted: Ctrl-C was pressed. Its `result` holds the work so far.
     """
-    given = locals()
-    options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
+    arguments = locals()
+    names = (field.name for field in dataclasses.fields(Options))
+    given = {name: arguments[name] for name in names if arguments[name] is not None}
+    options = Options(**given)
+    start = with_checked_columns(start, cost, data, options)
     cost = with_checked_keywords(cost)
     call = Call(cost, automatic(start), automatic(as_data(cost, data)), options)
-    call = continued(call, call.start) if isinstance(start, Fit) else call
+    call = (
+        resumed(call, call.start, given.keys() - {"steps", "epochs"})
+        if isinstance(start, Fit)
+        else call
+    )
     planned = plan(call)
     if planned.traced:
         if checkpoint is not None:
@@ -102,11 +109,12 @@ def minimize(
                 "A run inside a JAX transformation cannot stop to save: leave out checkpoint=, or "
                 "call minimize outside. jaxgd.sweep runs and saves many settings at once."
             )
-        return joined(start, fit_of(planned, *run_traced(planned)))
+        with lenient():
+            return joined(start, fit_of(call, planned, *run_traced(planned)))
 
     layout = layout_of_run((planned.task, planned.start), checkpoint is not None)
     planned = fused(call, planned, layout, {})
-    with progress_bar(progress) as report:
+    with progress_bar(progress) as report, lenient():
         job = Single(call, planned, start, layout, report)
         fit, interrupted = carry_out(job, layout.team, checkpoint, checkpoint_every)
     if interrupted:
@@ -114,5 +122,6 @@ def minimize(
     if fit.status is Status.NON_FINITE and planned.may_be_bad_input(fit.steps):
         voice_guards(call, planned, 0)
     if check and not healthy(fit.status):
-        raise ConvergenceError(diagnose(call, planned, job.outcome()[0]), fit)
+        with lenient():
+            raise ConvergenceError(diagnose(call, planned, job.outcome()[0]), fit)
     return fit

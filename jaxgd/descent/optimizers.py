@@ -9,11 +9,13 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd.core.inputs import keywords
-from jaxgd.core.jaxprs import propagate
+from jaxgd.core.inputs import keywords, open_keywords
+from jaxgd.core.jaxprs import equations, propagate
+from jaxgd.core.precision import lenient
 from jaxgd.core.recipes import once
 from jaxgd.core.staging import Program, Staged, stage
-from jaxgd.core.vectors import shapes
+from jaxgd.core.vectors import coarsest_eps, shapes
+from jaxgd.descent.adapters import adapted, is_ready, widened
 from jaxgd.descent.problem import Problem, Settings
 
 
@@ -27,9 +29,14 @@ class Optimizer:
     def reads_value(self) -> bool:
         return _reads(self.update.program, self.update.first_argument)
 
+    @property
+    def checks_finite(self) -> bool:
+        """Whether it looks for NaN or infinity, as `optax.apply_if_finite` does to skip a step."""
+        return _checks_finite(self.update.program) and not self.reads_value
 
-def is_ready(optimizer: Any) -> bool:
-    return isinstance(optimizer, optax.GradientTransformation)
+
+def takes_rate(optimizer: Any) -> bool:
+    return callable(optimizer) and "learning_rate" in open_keywords(optimizer, 0)
 
 
 def needs_rate(optimizer: Any) -> bool:
@@ -46,10 +53,25 @@ def stage_optimizer(
     return once(make, ("optimizer", optimizer, dict(names)), (params, settings, problem), params)
 
 
-def _stage(
-    optimizer: Any, names: Mapping[str, str], params: Any, settings: Settings, problem: Problem
+@lenient()
+def _stage(*args: Any) -> Optimizer:
+    try:
+        return _staged(*args, wide=False)
+    except TypeError:  # optax's line searches cannot be traced in 16 bits
+        if coarsest_eps(args[2]) < 1e-6:
+            raise
+    return _staged(*args, wide=True)
+
+
+def _staged(
+    optimizer: Any,
+    names: Mapping[str, str],
+    params: Any,
+    settings: Settings,
+    problem: Problem,
+    wide: bool,
 ) -> Optimizer:
-    def make(settings: Settings) -> optax.GradientTransformationExtraArgs:
+    def make(settings: Settings, project: Any = None) -> optax.GradientTransformationExtraArgs:
         made = optimizer
         if not is_ready(made):
             made = made(**{keyword: settings[name] for keyword, name in names.items()})
@@ -58,13 +80,14 @@ def _stage(
                 f"The optimizer function returned {made!r:.60}: it must return an optax "
                 "transformation, as optax.adam does."
             )
-        return optax.with_extra_args_support(made)
+        return widened(adapted(made, project)) if wide else adapted(made, project)
 
     def update(value: Any, gradient: Any, state: Any, params: Any, *context: Any) -> Any:
         settings, problem, step = context
         extra = {"value": value, "grad": gradient}
         extra["value_fn"] = lambda params: problem.value(params, settings, step)
-        updates, new = make(settings).update(gradient, _with_keys(state, own), params, **extra)
+        made = make(settings, problem.project)
+        updates, new = made.update(gradient, _with_keys(state, own), params, **extra)
         # A float32 setting would otherwise widen a bfloat16 state from one step to the next.
         return updates, jax.tree.map(_cast_like, _without_keys(new), state)
 
@@ -108,3 +131,12 @@ def _cast_like(new: Any, old: jax.Array) -> jax.Array:
 def _reads(program: Program, position: int) -> bool:
     inputs = [i == position for i in range(len(program.jaxpr.invars))]
     return any(propagate(program.jaxpr, inputs, lambda _, operands: any(operands), False))
+
+
+@functools.lru_cache(maxsize=256)
+def _checks_finite(program: Program) -> bool:
+    def is_check(eqn: Any) -> bool:
+        name = eqn.primitive.name
+        return name == "is_finite" or (name == "ne" and eqn.invars[0] is eqn.invars[1])
+
+    return any(map(is_check, equations(program.jaxpr)))

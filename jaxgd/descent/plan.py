@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,26 @@ import numpy as np
 import optax
 from jax.core import Tracer
 
-from jaxgd.core.inputs import as_params, data_names, keywords
+from jaxgd.analytic.proof import obstacle
+from jaxgd.core.inputs import (
+    as_params,
+    bound_keywords,
+    described,
+    keywords,
+    lengths,
+    parameter_inputs,
+)
+from jaxgd.core.precision import lenient
 from jaxgd.core.recipes import context
+from jaxgd.core.scalars import cancels
 from jaxgd.core.staging import stage
-from jaxgd.core.vectors import real_dtype, shapes
+from jaxgd.core.vectors import alike, real_dtype, shapes
 from jaxgd.descent import fastpath, functions, schedule
+from jaxgd.descent.adapters import averaging_state, is_averaging, is_ready
 from jaxgd.descent.batches import Batches
 from jaxgd.descent.call import Call, is_start_function, pick
-from jaxgd.descent.optimizers import Optimizer, is_ready, needs_rate, stage_optimizer
+from jaxgd.descent.keywords import OWN, with_run_size
+from jaxgd.descent.optimizers import Optimizer, needs_rate, stage_optimizer
 from jaxgd.descent.options import Options, check_numbers, check_seeds
 from jaxgd.descent.problem import Problem
 from jaxgd.descent.starts import Start, sharpest
@@ -40,12 +52,31 @@ class Plan:
     marks: np.ndarray  # the task's, on the host
     path: str
     traced: bool  # the call is inside a JAX transformation
+    first_length: int | None  # as in the call
+    inexact: Any  # a mask of the lanes whose settings lose their meaning when they are traced
 
     @property
     def place(self) -> np.ndarray:
+        return self._place(self.first_step)
+
+    @property
+    def end(self) -> np.ndarray:
+        return self._place(self.last_step)
+
+    def _place(self, step: int) -> np.ndarray:
         batches = self.task.batches
-        where = divmod(self.first_step * batches.size, batches.rows) if batches else (0, 0)
-        return np.array([self.first_step, *where], np.int32)
+        where = divmod(step * batches.size, batches.rows) if batches else (0, 0)
+        return np.array([step, *where], np.int32)
+
+    def kept_past(self, past: dict[str, Any]) -> dict[str, Any]:
+        """An outcome's past for a result, in which a run and its parts leave the same."""
+        xp, wanted = jnp if self.traced else np, past["provisional"]
+        kept = past | {
+            name: xp.where(wanted, past[name], 0) for name in ("first_cost", "first_size")
+        }
+        if self.first_length is not None:
+            kept["steps"] = np.full(np.shape(wanted), self.first_length, np.int32)
+        return kept
 
     @property
     def reported_path(self) -> str:
@@ -68,6 +99,8 @@ class Plan:
 
 def plan(call: Call) -> Plan:
     options, rows = call.options, _rows(call)
+    length = _length(options, rows)
+    call = with_run_size(call, length if options.fixed_length else None, options.batch_size or rows)
     optimizer, names, rate = _optimizer(call)
     start, settings = _start_and_settings(call, rate)
     like, noisy = start.like, options.batch_size is not None or call.takes("key")
@@ -76,7 +109,6 @@ def plan(call: Call) -> Plan:
             "With minibatches or a cost that takes `key`, each step sees another cost, so "
             "convergence cannot be judged. Pass steps= or epochs=."
         )
-    length = _length(options, rows)
     batches = None
     if options.batch_size is not None:
         seeds, streams = _streams(settings["seed"])
@@ -84,25 +116,35 @@ def plan(call: Call) -> Plan:
         settings["stream"] = streams
 
     project = options.project and functions.stage_projection(options.project, like)
-    cost = functions.stage_user_cost(call, like, call.data, settings, rows)
+    cost = functions.stage_user_cost(call, like, call.data, settings)
     problem = Problem(cost, call.data, project, functions.l1_weights(call, like))
     tol = None if options.fixed_length else options.tol or problem.default_tolerance(like)
-    record = functions.stage_record(options.record, like, cost.result[1])
-    score = options.score and functions.stage_score(options.score, like)
+    record = functions.stage_record(call, like, settings, cost.result[1])
+    score = functions.stage_score(call, like, settings)
+    observed = functions.observed(call, settings)
+    uses = [
+        (cost, (like, call.data), settings, 0),
+        (score, like, observed, ()),
+        (record, like, observed, ()),
+    ]
+    quadratic = obstacle(cost.program, parameter_inputs(cost, like)) is None
     # Under jit every call gives a tracer, as `context` does, even if no argument is one.
     traced, path = _traced(problem, start, settings, record, score, context()), "loop"
     if options.fast and not (noisy or traced):
         steps = _likely_steps(length, not options.fixed_length)
-        if found := fastpath.reduced(problem, start, settings, call.routes.cost.values(), steps):
+        if found := fastpath.reduced(problem, start, settings, call.route("cost").values(), steps):
             (problem, settings), path = found, "quadratic"
 
     seen, batch_cost = problem, None
     if batches:
         batch = jax.tree.map(functools.partial(_with_rows, batches.size), call.data)
-        batch_cost = functions.stage_user_cost(call, like, batch, settings, rows)
+        batch_cost = functions.stage_user_cost(call, like, batch, settings)
         seen = dataclasses.replace(problem, cost=batch_cost, data=batch)
     staged = stage_optimizer(optimizer, names, like, shapes(settings, drop=1), seen)
-    _check_state(staged, start)
+    start = _with_checked_state(start, staged)
+    uses += [(staged.update, (0, like, staged.init.result, like), settings, (seen, 0))]
+    uses += [(start.params, (), dict(start.needs), ())] if start.needs else []
+    inexact = _inexact_lanes(call.swept, uses)
     if isinstance(rate, str):
         settings["learning_rate"] = _automatic_rates(problem, start, settings)
 
@@ -125,8 +167,31 @@ def plan(call: Call) -> Plan:
         # Near the dtype's own precision, small updates would round to nothing short of `tol`.
         compensated=tol is not None and tol < 1e6 * problem.eps(like),
         adaptive=isinstance(rate, str),
+        has_exact_limit=quadratic
+        and is_plain_descent(call)
+        and options.fixed_length
+        and not (noisy or problem.constrained or isinstance(rate, str)),
+        observed=tuple(observed),
     )
-    return Plan(task, start, settings, first, last, marks, path, traced or _traced(staged))
+    traced = traced or _traced(staged)
+    return Plan(task, start, settings, first, last, marks, path, traced, call.first_length, inexact)
+
+
+def is_plain_descent(call: Call) -> bool:
+    """Whether it is `optax.sgd` with nothing but a constant rate."""
+    optimizer, rate = call.options.optimizer, call.options.learning_rate
+    return optimizer is optax.sgd and not call.route("optimizer") and not callable(rate)
+
+
+def _inexact_lanes(swept: Mapping[str, Any], uses: list[tuple[Any, ...]]) -> Any:
+    """Each use is a staged function, and its arguments before, among and after the settings."""
+    floats = {name: values for name, values in swept.items() if name not in OWN}
+    mask = np.False_
+    for staged, before, settings, after in uses:
+        if staged is not None and floats.keys() & settings.keys():
+            before, after = jax.tree.map(lambda _: 0, (before, after))
+            mask |= cancels(staged, before, {name: floats.get(name, 0) for name in settings}, after)
+    return mask
 
 
 def _traced(*trees: Any) -> bool:
@@ -135,7 +200,7 @@ def _traced(*trees: Any) -> bool:
 
 def _optimizer(call: Call) -> tuple[Any, dict[str, str], Any]:
     """The optimizer, its swept keywords, and the rate: None, "auto", a number or a vector."""
-    optimizer, names = call.options.optimizer, dict(call.routes.optimizer)
+    optimizer, names = call.options.optimizer, dict(call.route("optimizer"))
     rate = call.swept.get("learning_rate", call.options.learning_rate)
     if is_ready(optimizer):
         if rate is not None:
@@ -148,13 +213,16 @@ def _optimizer(call: Call) -> tuple[Any, dict[str, str], Any]:
             "optimizer must be an optax transformation, such as optax.adam(1e-3), or a function "
             f"that makes one, such as optax.adam, not {optimizer!r:.60}."
         )
+    elif rate is not None and "learning_rate" in bound_keywords(optimizer):
+        raise ValueError(
+            "learning_rate is given twice, to the call and by functools.partial: keep one."
+        )
     elif "learning_rate" in keywords(optimizer, 0):
         rate = _DEFAULT_RATE if rate is None and needs_rate(optimizer) else rate
     elif rate is not None:
         raise ValueError("The optimizer function has no parameter named learning_rate: add one.")
 
-    plain = optimizer is optax.sgd and not names and not callable(rate)
-    if not plain and (call.options.l1 is not None or "l1" in call.swept):
+    if not is_plain_descent(call) and (call.options.l1 is not None or "l1" in call.swept):
         raise ValueError(
             "l1 takes proximal steps, which find the minimum only with plain descent at a constant "
             "rate. Leave out the optimizer and its settings, or put the penalty in the cost."
@@ -200,11 +268,11 @@ def _start_and_settings(call: Call, rate: Any) -> tuple[Start, dict[str, Any]]:
 
         def make(own: Any) -> Any:
             return as_params(
-                call.start(jax.random.key(own["seed"]), **pick(call.routes.start, own))
+                call.start(jax.random.key(own["seed"]), **pick(call.route("start"), own))
             )
 
         own = shapes(settings(jax.dtypes.canonicalize_dtype(float)), drop=1)
-        own = {name: own[name] for name in ("seed", *call.routes.start.values())}
+        own = {name: own[name] for name in ("seed", *call.route("start").values())}
         start = Start(stage(make, own), needs=tuple((name, own[name].dtype) for name in own))
     else:
         start = Start(as_params(call.start))
@@ -213,20 +281,13 @@ def _start_and_settings(call: Call, rate: Any) -> tuple[Start, dict[str, Any]]:
 
 def _rows(call: Call) -> int:
     """The number of rows in the data, or zero if there is no data."""
-    names = data_names(call.cost, len(call.data))
-    lengths = {
-        name + jax.tree_util.keystr(path): leaf.shape[0] if leaf.shape else None
-        for name, argument in zip(names, call.data, strict=True)
-        for path, leaf in jax.tree.leaves_with_path(argument)
-    }
-    rows = next((length for length in lengths.values() if length is not None), 0)
-    size = call.options.batch_size
-    if size is not None and (not rows or set(lengths.values()) != {rows}):
-        found = ", ".join(f"{name} has {length or 'no'} rows" for name, length in lengths.items())
-        found = found or "there are no data"
+    found, size = lengths(call.cost, call.data), call.options.batch_size
+    rows = next((length for length in found.values() if length is not None), 0)
+    if size is not None and (not rows or set(found.values()) != {rows}):
         raise ValueError(
-            f"batch_size slices every data array on its first axis, but {found}. "
-            "Pass arrays of equal length, and bind anything else with functools.partial."
+            "batch_size slices every data array on its first axis, but "
+            f"{described(found) or 'there are no data'}. Pass arrays of equal length, and bind "
+            "anything else with functools.partial."
         )
     if size is not None and size > rows and not call.options.replace:
         raise ValueError(f"batch_size is {size}, but the data have {rows} rows: make it smaller.")
@@ -247,23 +308,30 @@ def _streams(seeds: Any) -> tuple[Any, np.ndarray]:
 def _length(options: Options, rows: int) -> int:
     if options.epochs is not None and options.batch_size is not None:
         return -(-int(options.epochs) * rows // int(options.batch_size))
-    lengths = options.steps, options.epochs, options.max_steps, _DEFAULT_MAX_STEPS
-    return int(next(length for length in lengths if length is not None))
+    given = options.steps, options.epochs, options.max_steps, _DEFAULT_MAX_STEPS
+    return int(next(length for length in given if length is not None))
 
 
 def _likely_steps(length: int, converges: bool) -> int:
     return min(length, _USUAL_STEPS) if converges else length
 
 
-def _check_state(optimizer: Optimizer, start: Start) -> None:
+def _with_checked_state(start: Start, optimizer: Optimizer) -> Start:
+    if start.state is None:
+        return start
     expected = shapes(optimizer.init.result)
-    if start.state is not None and shapes(start.state, drop=start.by_lane) != expected:
+    if is_averaging(expected) and not is_averaging(start.state):
+        # A folder that holds no training iterate has it in the place of the parameters.
+        start = dataclasses.replace(start, state=averaging_state(start.state, start.params))
+    if not alike(shapes(start.state, drop=start.by_lane), expected):
         raise ValueError(
             "The run to continue has the state of another optimizer. Pass the same optimizer, "
             "or start afresh from its .params."
         )
+    return start
 
 
+@lenient()
 def _automatic_rates(problem: Problem, start: Start, settings: dict[str, Any]) -> Any:
     curvature = sharpest(*jax.lax.stop_gradient((problem, start, settings)))
     if not isinstance(curvature, Tracer):

@@ -11,7 +11,7 @@ import numpy as np
 from jaxgd.core.display import html_record, html_table
 from jaxgd.core.linear import brief
 from jaxgd.core.tables import frame
-from jaxgd.descent.crossing import first_below
+from jaxgd.descent.crossing import first_below, mean_below
 from jaxgd.descent.status import Status
 
 
@@ -25,11 +25,14 @@ class History:
         cost: The cost at each: that of the step's own batch, with minibatches. It is NaN after
             the run has ended.
         metrics: The values of `has_aux` and `record` at each, by name. `history[name]` is the same.
+        final: With minibatches or `key`, the reported parameters' cost and scalar metrics on all
+            the data. It is NaN in a lane that had neither.
     """
 
     step: Any
     cost: Any
     metrics: Mapping[str, Any]
+    final: Mapping[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
         return {"step": self.step, "cost": self.cost, **self.metrics}[name]
@@ -48,7 +51,9 @@ class History:
     def steps_to(self, target: float, name: str = "error") -> Any:
         """When the metric `name`, or "cost", first fell to `target`: infinity if it never did.
 
-        Between two steps that were kept, it is taken to fall geometrically.
+        Between two steps that were kept, it is taken to fall geometrically. Where each value is
+        one batch's, it is the step from which their mean is lowest beside the target, and infinity
+        unless the run ends at or below the target on all the data.
         """
         scalars = [n for n in ("cost", *self.metrics) if self[n].shape == self.cost.shape]
         if name not in scalars or not len(self.step):
@@ -56,15 +61,19 @@ class History:
                 f"The history has no scalar {name!r}; it has {len(self.step)} steps of {scalars}. "
                 f"Run with a history, and record={{{name!r}: function}}, such as a problem's error."
             )
-        return first_below(np.asarray(self.step), np.asarray(self[name], float), target)
+        step, values = np.asarray(self.step), np.asarray(self[name], float)
+        exact, final = first_below(step, values, target), np.asarray(self.final.get(name, np.nan))
+        on_average = np.where(final <= target, mean_below(step, values, target), np.inf)
+        return np.where(np.isnan(final), exact, on_average)[()]
 
     def at(self, index: Any) -> "History":
         """The entries of one run that an index or a mask over `step` selects."""
-        return jax.tree.map(lambda column: column[index], self)
+        metrics = {name: column[index] for name, column in self.metrics.items()}
+        return History(self.step[index], self.cost[index], metrics, self.final)
 
     def of_lanes(self, lanes: Any) -> "History":
-        metrics = {name: column[lanes] for name, column in self.metrics.items()}
-        return History(self.step, self.cost[lanes], metrics)
+        columns = self.cost, self.metrics, self.final
+        return History(self.step, *jax.tree.map(lambda column: column[lanes], columns))
 
     def __repr__(self) -> str:
         return f"History({np.shape(self.step)[-1]} steps of {', '.join(['cost', *self.metrics])})"
@@ -91,6 +100,7 @@ class Fit:
         seed: The seed of its start, its batches and its `key`.
         path: Which code ran: "loop" for the ordinary loop, or the name of a fast path.
         edges: The axes of its sweep on which it has the lowest or the highest value.
+        past: What a continuation needs in order to be judged as one run. It is internal.
     """
 
     params: Any
@@ -105,6 +115,7 @@ class Fit:
     seed: Any
     path: str = field(metadata={"static": True})
     edges: tuple[str, ...] = field(default=(), metadata={"static": True})
+    past: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def at_edge(self) -> bool:
@@ -122,11 +133,14 @@ class Fit:
 
     def _shown(self) -> tuple[str, dict[str, Any]]:
         status = self.status.name if isinstance(self.status, Status) else brief(self.status)
-        shown = {"steps": self.steps, "cost": self.cost, "score": self.score, **self.settings}
+        shown = {"steps": self.steps, "cost": self.cost, "score": self.score}
+        shown |= {f"{n}_setting" if n in shown else n: v for n, v in self.settings.items()}
         return status, {name: value for name, value in shown.items() if value is not None}
 
 
-def history_of(marks: np.ndarray, buffers: Mapping[str, Any], steps: Any, first: int) -> History:
+def history_of(
+    marks: np.ndarray, buffers: Mapping[str, Any], final: Any, steps: Any, first: int
+) -> History:
     """The history from step `first` on, out of the loop's buffers, of runs that took `steps`."""
     xp = jnp if isinstance(steps, jax.Array) else np
     slots, lane_axes = slice(np.searchsorted(marks, first), len(marks)), np.ndim(steps)
@@ -138,7 +152,8 @@ def history_of(marks: np.ndarray, buffers: Mapping[str, Any], steps: Any, first:
         return xp.where(late.reshape(late.shape + (1,) * (column.ndim - late.ndim)), np.nan, column)
 
     metrics = {name: trimmed(buffer) for name, buffer in buffers.items()}
-    return History(marks[slots], metrics.pop("cost"), metrics)
+    final = {name: xp.where(xp.isnan(value), np.inf, value) for name, value in final.items()}
+    return History(marks[slots], metrics.pop("cost"), metrics, final)
 
 
 class ConvergenceError(RuntimeError):

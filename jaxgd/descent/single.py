@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxgd.descent.call import Call
 from jaxgd.descent.checkpoints import records
@@ -39,10 +38,14 @@ class Single:
             pause()
 
     def outcome(self, evaluate: bool = True) -> tuple[Outcome, dict[str, Any]]:
-        return self.driver.finish_alone(self.driver.halted(self._current()), evaluate)
+        return self.driver.finish_alone(
+            self.driver.halted(self._current()), evaluate, self.plan.end
+        )
 
     def work(self, evaluate: bool = True) -> Fit:
-        return self.recalled or joined(self.start, fit_of(self.plan, *self.outcome(evaluate)))
+        return self.recalled or joined(
+            self.start, fit_of(self.call, self.plan, *self.outcome(evaluate))
+        )
 
     def stored(self, work: Fit) -> Record:
         return {"fit": records.of_fit(work)}
@@ -68,32 +71,26 @@ class Single:
         return self.chunk
 
 
-def fit_of(plan: Plan, outcome: Outcome, columns: Mapping[str, Any]) -> Fit:
-    status, steps, best_step, settings = (
-        outcome.status,
-        outcome.steps,
-        outcome.best_step,
-        outcome.settings,
-    )
-    marks = plan.marks[plan.marks <= plan.last_step]
-    if plan.traced:
-        history = history_of(marks, columns, steps, plan.first_step)
-    else:
-        small = jax.device_get((status, steps, best_step, settings, columns))
-        status, steps, best_step, settings = jax.tree.map(np.ndarray.item, small[:4])
-        marks, status = marks[marks <= steps], Status(status)
-        history = history_of(marks, small[4], steps, plan.first_step)
+def fit_of(call: Call, plan: Plan, outcome: Outcome, columns: Mapping[str, Any]) -> Fit:
+    small = outcome.status, outcome.steps, outcome.best_step, outcome.settings
+    marks, final, past = plan.marks[plan.marks <= plan.last_step], outcome.final, outcome.past
+    if not plan.traced:
+        small, columns, final, past = jax.device_get((small, columns, final, past))
+        small = jax.tree.map(lambda leaf: leaf.item(), small)
+        marks = marks[marks <= small[1]]
+    status, steps, best_step, settings = small
     shown = {name: settings[name] for name in ("learning_rate",) if name in settings}
     return Fit(
         outcome.params,
         outcome.cost,
-        status,
+        status if plan.traced else Status(status),
         steps,
-        history,
-        shown,
+        history_of(marks, columns, final, steps, plan.first_step),
+        {**call.inherited, **shown},
         outcome.score,
         best_step,
         outcome.state,
         settings["seed"],
         plan.reported_path,
+        past=plan.kept_past(past),
     )

@@ -19,6 +19,7 @@ from jaxgd.descent.task import each
 class Start:
     params: Any  # a pytree, or a Staged function of a lane's settings
     state: Any = None  # the optimizer's, when a run continues
+    past: Any = field(default_factory=dict)  # what verdicts need of that run, as in `Outcome`
     by_lane: bool = field(default=False, metadata={"static": True})  # leaves have a lane axis
     # The names and dtypes of the settings that a function takes.
     needs: tuple[tuple[str, Any], ...] = field(default=(), metadata={"static": True})
@@ -38,16 +39,14 @@ class Start:
             return self.params
         return self.params({name: settings[name].astype(dtype) for name, dtype in self.needs})
 
-    def spread(self, settings: Settings) -> tuple[Any, Any]:
-        """The parameters and the optimizer state, with a lane axis."""
+    def spread(self, settings: Settings) -> tuple[Any, Any, Any]:
+        """The parameters, the optimizer state and the past, with a lane axis."""
         if isinstance(self.params, Staged):
-            return each(self.single, settings), None
+            return each(self.single, settings), None, {}
+        own, lanes = (self.params, self.state, self.past), len(settings["seed"])
         if self.by_lane:
-            return self.params, self.state
-        lanes = len(settings["seed"])
-        return jax.tree.map(
-            lambda leaf: jnp.broadcast_to(leaf, (lanes, *leaf.shape)), (self.params, self.state)
-        )
+            return own
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (lanes, *leaf.shape)), own)
 
 
 @jax.jit

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxgd.core.jaxprs import calls_out, effort
 from jaxgd.core.staging import Staged
-from jaxgd.descent.batches import Batches, Window
+from jaxgd.descent.batches import Batches, Window, gathered
 from jaxgd.descent.kernel import Kernel
 from jaxgd.descent.optimizers import Optimizer
 from jaxgd.descent.problem import Problem, Settings
@@ -22,8 +23,8 @@ class Task:
     optimizer: Optimizer
     batch_cost: Staged | None  # the same cost, staged for a batch
     batches: Batches | None
-    record: Staged | None  # params -> {name: value}
-    score: Staged | None  # params -> scalar
+    record: Staged | None  # (params, observed settings) -> {name: value}
+    score: Staged | None  # (params, observed settings) -> scalar
     checks: Any  # the steps at which verdicts are given
     marks: Any  # the steps that the history keeps
     last: Any  # the step at which the budget ends
@@ -33,6 +34,9 @@ class Task:
     every_step: bool = field(metadata={"static": True})  # early steps write the history as they go
     compensated: bool = field(metadata={"static": True})  # updates carry their rounding onward
     adaptive: bool = field(metadata={"static": True})  # an unstable learning rate is halved
+    # Plain descent on a quadratic, which is stable just below a rate of 2 / the largest curvature.
+    has_exact_limit: bool = field(metadata={"static": True})
+    observed: tuple[str, ...] = field(metadata={"static": True})  # for the score and the records
     kernel: Kernel | None = None
 
     @property
@@ -43,6 +47,11 @@ class Task:
     def skips_cost(self) -> bool:
         """Whether most steps can do without the cost's value."""
         return not (self.noisy or self.optimizer.reads_value)
+
+    @property
+    def skips_bad_batches(self) -> bool:
+        """Whether the optimizer may carry the run past a step whose cost is not finite."""
+        return self.noisy and self.optimizer.checks_finite
 
     @property
     def step_cost(self) -> Staged:
@@ -67,6 +76,25 @@ class Task:
         leaves = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Staged))
         return any(calls_out(leaf.program.jaxpr) for leaf in leaves if isinstance(leaf, Staged))
 
+    def observe(self, function: Staged | None, params: Any, settings: Settings) -> Any:
+        """The score or the records, if there are any."""
+        return function and function(params, {name: settings[name] for name in self.observed})
+
+    def comparable_cost(self, params: Any, settings: Settings) -> jax.Array:
+        """The cost on the same rows and with the same key, whenever it is asked for."""
+        if self.batches is None or not self.skips_bad_batches:
+            return self.problem.value(params, settings, self.last)
+        count, size = max(1, self.batches.rows // self.batches.size), self.batches.size
+        rows = (jnp.arange(count * size) % self.batches.rows).reshape(count, size)
+
+        def cost(rows: jax.Array) -> jax.Array:
+            batch = jax.tree.map(lambda leaf: gathered(leaf, rows), self.problem.data)
+            problem = dataclasses.replace(self.problem, cost=self.batch_cost, data=batch)
+            return problem.value(params, settings, self.last)
+
+        costs = jax.lax.map(cost, rows)
+        return jnp.mean(costs, where=jnp.isfinite(costs))
+
     def at(self, step: jax.Array, window: Window | None, settings: Settings) -> Problem:
         """The problem as this step sees it."""
         if self.batches is None:
@@ -84,4 +112,4 @@ def each(function: Callable[..., Any], *lanes: Any) -> Any:
     if len(jax.tree.leaves(lanes)[0]) > 1:
         return jax.vmap(function)(*lanes)
     result = function(*jax.tree.map(lambda leaf: leaf[0], lanes))
-    return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], result)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)

@@ -13,11 +13,11 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxgd.analytic.curvature import Operator, hessian_operator
 from jaxgd.core.jaxprs import effort
-from jaxgd.core.precision import accurate_products
+from jaxgd.core.precision import accurate_products, lenient
 from jaxgd.core.vectors import flatten, map_rows, norm, select, unflatten
-from jaxgd.descent import driver, loop
-from jaxgd.descent.certificate import probe_rate
-from jaxgd.descent.outcome import Outcome, conclude
+from jaxgd.descent import loop
+from jaxgd.descent.landscape import probe_rate
+from jaxgd.descent.outcome import Outcome, conclude, review
 from jaxgd.descent.plan import Plan
 from jaxgd.descent.starts import Start
 from jaxgd.descent.status import healthy
@@ -30,10 +30,12 @@ _DENSE_UP_TO = 512
 def run_traced(plan: Plan) -> tuple[Outcome, dict[str, jax.Array]]:
     """The outcome and the history's buffers, of a plan with one lane."""
     task, length = plan.task, 0 if plan.task.converges else plan.last_step - plan.first_step
-    outcome, history, _ = _run(length, task, plan.start, plan.settings, plan.place)
+    places = plan.place, plan.end
+    outcome, history, _ = _run(length, task, plan.start, plan.settings, places)
     # Evaluated out here, the cost and the score get their derivatives from the parameters'.
-    cost = task.problem.value(outcome.params, _only(plan.settings), outcome.steps)
-    return outcome._replace(cost=cost, score=task.score and task.score(outcome.params)), history
+    params, settings = outcome.params, _only(plan.settings)
+    cost = task.problem.value(params, settings, outcome.steps)
+    return outcome._replace(cost=cost, score=task.observe(task.score, params, settings)), history
 
 
 def _only(lanes: Any) -> Any:
@@ -41,21 +43,23 @@ def _only(lanes: Any) -> Any:
 
 
 @jax.jit
-def _loop(task: Task, start: Start, settings: Any, place: Any) -> Any:
-    state = driver.begin(task, start, settings, place)
+def _loop(task: Task, start: Start, settings: Any, places: Any) -> Any:
+    state = loop.begin(task, start, settings, places[0])
     state = loop.advance_and_settle(task, state, task.last, 0)
-    watch = state.lanes.watch
-    return _only((conclude(task, state.lanes), state.history, watch and watch.curvature))
+    outcome, watch = conclude(task, state.lanes), state.lanes.watch
+    outcome = outcome.diverging(review(task, state.lanes, outcome.suspect, places[1]))
+    return _only((outcome, state.history, watch and watch.curvature))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _run(length: int, *inputs: Any) -> Any:
-    with accurate_products():
+    with accurate_products(), lenient():
         return _loop(*inputs)
 
 
 @functools.partial(_run.defjvp, symbolic_zeros=True)
 @accurate_products()
+@lenient()
 def _run_jvp(length: int, inputs: Any, tangents: Any) -> Any:
     result = outcome, _, curvature = _run(length, *inputs)
     leaves, structure = jax.tree.flatten(inputs)
@@ -75,7 +79,7 @@ def _run_jvp(length: int, inputs: Any, tangents: Any) -> Any:
         end = outcome.steps if outcome.best_step is None else outcome.best_step
         params, state = along(functools.partial(_unrolled, length, end))
         known = {"params": params, "state": state}
-    known["settings"] = along(lambda task, start, settings, place: _only(settings))
+    known["settings"] = along(lambda task, start, settings, places: _only(settings))
 
     # What has no derivative here gets NaN, which is seen, and not zero, which is believed.
     unknown = jnp.nan * sum(jnp.sum(leaf.real) for leaf in jax.tree.leaves(known["params"]))
@@ -90,10 +94,10 @@ def _tangent(primal: Any, make: Callable[[], Any]) -> Any:
     return make() if inexact else zero_from_primal(primal, symbolic_zeros=True)
 
 
-def _unrolled(length: int, end: Any, task: Task, start: Start, settings: Any, place: Any) -> Any:
+def _unrolled(length: int, end: Any, task: Task, start: Start, settings: Any, places: Any) -> Any:
     """The same steps in √N stretches, each redone on the way back, so memory grows as √N."""
-    params, state = _only(start.spread(settings))
-    settings, (first, epoch, offset) = _only(settings), place
+    params, state, _ = _only(start.spread(settings))
+    settings, (first, epoch, offset) = _only(settings), places[0]
     stretch = math.isqrt(length) + 1
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
@@ -118,7 +122,7 @@ def _implicit(along: Callable[..., Any], inputs: Any, params: Any, curvature: An
     """How the minimum moves: just so that the gradient, or the proximal step, stays zero."""
     w, rate = flatten(params), probe_rate(curvature)
 
-    def residual(v: jax.Array, task: Task, _: Start, settings: Any, place: Any) -> jax.Array:
+    def residual(v: jax.Array, task: Task, _: Start, settings: Any, places: Any) -> jax.Array:
         problem, settings = task.problem, _only(settings)
         gradient = problem.gradient(v, params, settings)
         if not problem.constrained:

@@ -36,7 +36,8 @@ def ridge(X: Any, y: Any, lam: Any, *, intercept: bool = False, weights: Any = N
         weights: Shape (n,). A weight of 2 counts a row twice.
 
     Returns:
-        NumPy float64 arrays, or JAX arrays of the promoted dtype if any argument is JAX's.
+        NumPy float64 arrays. If X is a JAX array or anything is traced, JAX arrays of the promoted
+        dtype.
     """
     problem, layout, dtype = _read(X, y, lam, intercept, weights)
     lam = penalty(lam, problem.y.shape[1])

@@ -11,15 +11,19 @@ import numpy as np
 from jax.core import Tracer, eval_context
 
 from jaxgd.core.arrays import is_table
-from jaxgd.linalg.backend import Array, stop_unless_finite
+from jaxgd.core.precision import lenient
+from jaxgd.linalg.backend import Array, is_traced, stop_unless_finite
 from jaxgd.linalg.problems import Problem, check_size
 from jaxgd.linalg.rows import Rows, beside, by_rows
 
 
 def answer_dtype(problem: Problem, lam: Any) -> Any:
-    """The promoted floating dtype if any argument is JAX's, and None for NumPy's float64."""
+    """The promoted floating dtype, or None for NumPy's float64.
+
+    X decides, because a float32 model is of no use on float64 rows such as timestamps.
+    """
     arguments = [problem.X, problem.y, problem.weights, lam]
-    if not any(isinstance(argument, jax.Array) for argument in arguments):
+    if not (isinstance(problem.X, jax.Array) or is_traced(arguments)):
         return None
     typed = [a for a in arguments if hasattr(a, "dtype") and not is_table(a)]
     typed = [a if isinstance(a, jax.Array) else np.empty(0, a.dtype) for a in typed]
@@ -56,13 +60,13 @@ def placed(problem: Problem, intercept: bool, dtype: Any) -> Iterator[Rows]:
     axes, precise = (), dtype is None or dtype == np.float64
     with contextlib.ExitStack() as scope:
         scope.enter_context(np.errstate(all="ignore"))
-        if dtype is not None:
+        if dtype is not None or isinstance(y, jax.Array) or isinstance(weights, jax.Array):
             scope.enter_context(eval_context())
             scope.enter_context(library_settings())
         if _on_devices(X):
             axes = row_axes(X)
             X, y, weights = beside(X, (X, y, weights), axes)
-        elif dtype is not None:
+        else:
             X, y, weights = jax.tree.map(_to_host, (X, y, weights))
         try:
             yield Rows(X, y, weights, intercept=intercept, precise=precise, axes=axes)
@@ -82,12 +86,7 @@ def traced_rows(X: Array, y: Array, weights: Array | None, **static: Any) -> Row
 @contextlib.contextmanager
 def library_settings() -> Iterator[None]:
     """Safe because no user code runs inside, and no float64 leaves unless the user has it on."""
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.debug_nans(False),  # a Cholesky factorisation reports failure by NaN
-    ):
+    with jax.enable_x64(True), lenient():
         yield
 
 

@@ -54,7 +54,7 @@ class Problem(NamedTuple):
         n, d = self.X.shape
         if not n:
             raise ValueError("X has no rows: there is nothing to fit.")
-        check_size(min(n, d), f"X has {n:,} rows and {d:,} columns", "one of the two")
+        check_size(min(n, d), f"X has {n:,} rows and {d:,} columns", "one of the two", self.X)
         if self.weights is None or isinstance(self.weights, Tracer):
             return
         with eval_context():
@@ -75,11 +75,14 @@ class Problem(NamedTuple):
         return ValueError(OUT_OF_RANGE)
 
 
-def check_size(size: int, cause: str, what: str) -> None:
+def check_size(size: int, cause: str, what: str, X: Any = None) -> None:
     if size > LARGEST:
+        remedy = "jaxgd.minimize with jaxgd.costs.least_squares"
+        if hasattr(X, "toarray"):
+            remedy = "scipy.sparse.linalg.lsqr(X, y, damp=lam**0.5)"
         raise ValueError(
             f"{cause}, and the closed form needs {what} to be at most {LARGEST:,}. "
-            "Use jaxgd.minimize with jaxgd.costs.least_squares instead."
+            f"Use {remedy} instead."
         )
 
 

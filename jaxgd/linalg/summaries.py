@@ -19,6 +19,7 @@ from jaxgd.linalg.results import Layout, RidgeCV, RidgePath
 from jaxgd.linalg.roots import Root, merge, uncentred
 from jaxgd.linalg.svd import SVD, factorise
 
+_MOST_SPARE_FOLDS = 1000  # a block may be short of rows, which other blocks then bring
 _MERGED_AT_ONCE = 8  # a merge costs d³ however few rows it adds
 
 
@@ -146,6 +147,8 @@ def summarize(X: Any, y: Any = None, *, weights: Any = None, folds: int | None =
 
 def _summarize_block(problem: Problem, count: int, rows_before: int) -> Summary:
     (n, d), k = problem.X.shape, problem.y.shape[1]
+    if count > max(n, _MOST_SPARE_FOLDS):
+        raise ValueError(f"folds is {count:,}, but X has only {n:,} rows: ask for fewer folds.")
     check_size(d, f"X has {d:,} columns", "a summary's")
     with placed(problem, True, answer_dtype(problem, None)) as rows:
         rows, folds = replace(rows, precise=True), []

@@ -84,7 +84,10 @@ def grid(
     seed failed there. `outcome` and `label` are as for `rates`.
     """
     name, values = _outcome(runs, outcome)
-    others = sorted((n for n in runs.settings if n not in (x, y)), key=lambda n: n == "seed")
+    others = [name for name in runs.settings if name not in (x, y)]
+    others.sort(
+        key=lambda name: (not classes([runs.settings[name]], len(runs)).any(), name == "seed")
+    )
     if len(others) < [x, y].count(None) or (x is not None and x == y):
         raise ValueError(f"A map needs two axes, but the sweep has {list(runs.settings)}.")
     x = x or others.pop(0)

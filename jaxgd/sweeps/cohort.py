@@ -130,7 +130,7 @@ class Cohort:
         states = (self.driver.halted(chunk) if halt else chunk.state for _, chunk in self.live)
         if self.parked is None:
             state = next(states)
-            return self.driver.finish(state.lanes, evaluate), fetch(state.history)
+            return self.driver.finish(state.lanes, evaluate, self.plan.end), fetch(state.history)
         for (rows, _), state in zip(self.live, states, strict=True):
             self._park(rows, state)
         return self._finish(np.arange(self.size), evaluate), self.parked[1]
@@ -140,7 +140,7 @@ class Cohort:
         values, sound = np.zeros(self.size), np.zeros(self.size, bool)
         if self.parked is None:
             rows, lanes = np.arange(self.size), self.live[0].chunk.state.lanes
-            outcome = self.driver.finish(lanes, evaluate=True)
+            outcome = self.driver.finish(lanes, True, self.plan.end)
         else:
             for batch in self.live:
                 self._park(batch.rows, batch.chunk.state)
@@ -156,7 +156,7 @@ class Cohort:
         """The outcome of some parked lanes."""
 
         def finish(part: np.ndarray) -> Outcome:
-            return self.driver.finish(_rows(self.parked[0], part), evaluate)
+            return self.driver.finish(_rows(self.parked[0], part), evaluate, self.plan.end)
 
         parts = list(cut(rows, self.largest))
         with side_by_side(min(self.driver.threads, len(parts))) as spread:

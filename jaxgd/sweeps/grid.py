@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -26,25 +26,38 @@ class Grid(NamedTuple):
 
 def read(rates: Any, over: Any) -> Grid:
     """The product of any learning rates and the axes of `over`. The last varies fastest."""
-    factors = [] if rates is None else [{"learning_rate": _column("learning_rate", rates)}]
+    axes = [rates, *(over.values() if isinstance(over, Mapping) else ())]
+    _check_size(tuple(map(_length, (axis for axis in axes if isinstance(axis, Iterable)))))
+    factors = [] if rates is None else [{"learning_rate": column_of("learning_rate", rates)}]
     if isinstance(over, Mapping):
-        factors += [{name: _column(name, values)} for name, values in over.items()]
+        factors += [{name: column_of(name, values)} for name, values in over.items()]
     elif over is not None:
-        factors.append({name: _column(name, values) for name, values in _points(over).items()})
+        factors.append({name: column_of(name, values) for name, values in _points(over).items()})
     names = [name for factor in factors for name in factor]
     if not names or not all(factors):
         raise ValueError("There is nothing to sweep: pass several learning rates, or over={...}.")
     if names.count("learning_rate") > 1:
         raise ValueError("learning_rate is given twice, as an argument and in over: keep one.")
     shape = tuple(len(next(iter(factor.values()))) for factor in factors)
+    _check_size(shape)
+    indices = np.unravel_index(np.arange(math.prod(shape)), shape)
+    pairs = zip(factors, indices, strict=True)
+    return Grid({name: v[i] for factor, i in pairs for name, v in factor.items()}, shape)
+
+
+def _length(axis: Any) -> int:
+    """Without reading it. It is 1 for an iterator, and for what is no axis at all."""
+    if isinstance(axis, range):  # whose len overflows
+        return max(0, -((axis.start - axis.stop) // axis.step))
+    return len(axis) if isinstance(axis, Sized) and getattr(axis, "ndim", 1) else 1
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
     if math.prod(shape) > MOST_LANES:
         raise ValueError(
             f"The grid {shape} has {math.prod(shape):,} lanes, and the limit is {MOST_LANES:,}. "
             "Make it coarser, or pass a sample of exact points."
         )
-    indices = np.unravel_index(np.arange(math.prod(shape)), shape)
-    pairs = zip(factors, indices, strict=True)
-    return Grid({name: v[i] for factor, i in pairs for name, v in factor.items()}, shape)
 
 
 def _points(over: Any) -> dict[str, Any]:
@@ -66,12 +79,14 @@ def _points(over: Any) -> dict[str, Any]:
     return {name: [point[name] for point in over] for name in (over[0] if over else ())}
 
 
-def _column(name: str, values: Any) -> np.ndarray:
+def column_of(name: str, values: Any) -> np.ndarray:
     """Numbers as a numeric array, and anything else as an array of objects."""
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values)):
         raise TypeError("sweep cannot run inside a JAX transformation: use jax.vmap on minimize.")
     if isinstance(values, np.ndarray | jax.Array) and values.ndim == 1:
         column = np.asarray(values)
+    elif isinstance(values, range):
+        column = np.arange(values.start, values.stop, values.step)
     elif (
         isinstance(values, Iterable) and not isinstance(values, str) and getattr(values, "ndim", 1)
     ):

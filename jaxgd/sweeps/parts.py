@@ -27,7 +27,7 @@ class Part(NamedTuple):
     lanes: np.ndarray
     summary: Summary
     history: History
-    point: tuple[Any, Any]  # the parameters and the optimizer's state
+    point: tuple[Any, Any, Any]  # the parameters, the optimizer's state and the past
     path: str
 
 
@@ -79,7 +79,11 @@ def history(parts: Sequence[Part]) -> History:
         return whole
 
     names = dict.fromkeys(name for part in parts for name in part.history.metrics)
-    return History(step, merged("cost"), {name: merged(name) for name in names})
+    final = {name: np.full(lanes, np.nan) for part in parts for name in part.history.final}
+    for part in parts:
+        for name, column in part.history.final.items():
+            final[name][part.lanes] = column
+    return History(step, merged("cost"), {name: merged(name) for name in names}, final)
 
 
 def _stacked(trees: Sequence[Any], lanes: Sequence[np.ndarray]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgd.core.display import html_table
 from jaxgd.core.tables import frame
-from jaxgd.descent.optimizers import is_ready
+from jaxgd.descent.adapters import is_ready
 from jaxgd.descent.results import ConvergenceError, Fit, History
 from jaxgd.descent.status import Status, healthy
 from jaxgd.sweeps import parts, ranking
@@ -120,7 +120,8 @@ class Sweep:
             raise IndexError(f"There is no lane {lane}: the sweep has {len(self)}.")
         one = jax.tree.map(lambda column: column[lane], self._summary)
         point, row = self._store.points[self._store.stack[lane]], self._store.row[lane]
-        params, state = jax.tree.map(lambda leaf: jax.device_put(leaf[row]), point)
+        params, state, past = jax.tree.map(lambda leaf: leaf[row], point)
+        params, state = jax.device_put((params, state))
         settings = {} if np.isnan(one.rate) else {"learning_rate": float(one.rate)}
         swept = {name: plain(self.settings[name][lane]) for name in self._names}
         settings |= {n: v for n, v in swept.items() if n not in settings or isinstance(v, float)}
@@ -139,12 +140,20 @@ class Sweep:
             int(one.seed),
             self._paths[self._path_numbers[lane]],
             tuple(name for name in self._names if _on_edge(name, self.settings[name], lane)),
+            past,
         )
 
     @property
     def kinds(self) -> np.ndarray:
         """A number for each lane, shared by those with the same shapes and the same path."""
         return self._store.stack * len(self._paths) + self._path_numbers
+
+    def past(self, name: str) -> np.ndarray:
+        """Each lane's scalar of that name in its past, or zero."""
+        column = np.zeros(len(self), int)
+        for i, (_, _, past) in enumerate(self._store.points):
+            column[self._store.stack == i] = past.get(name, 0)
+        return column
 
     def part(self, lanes: np.ndarray) -> Part:
         """Some lanes of one kind, as the piece that they came from."""

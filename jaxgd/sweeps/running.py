@@ -184,7 +184,7 @@ class Runner:
         if suspect.any():
             voice_guards(call, plan, int(rows[suspect.argmax()]))
         marks = plan.marks[plan.marks <= outcome.steps.max()]
-        history = history_of(marks, columns, outcome.steps, plan.first_step)
+        history = history_of(marks, columns, outcome.final, outcome.steps, plan.first_step)
         summary = Summary(
             outcome.cost,
             outcome.score,
@@ -196,6 +196,7 @@ class Runner:
             outcome.slack,
             outcome.distance,
         )
-        point = (outcome.params, outcome.state) if self.keep_params else (None, None)
+        point = outcome.params, outcome.state, plan.kept_past(outcome.past)
+        point = point if self.keep_params else (None, None, {})
         part = Part(lanes[rows[:real]], summary, history, point, plan.reported_path)
         return resuming.with_earlier(part, self.start)

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from jaxgd.descent.checkpoints import records
 from jaxgd.descent.checkpoints.folder import Folder, Record, warn
 from jaxgd.descent.results import Fit
-from jaxgd.sweeps.grid import Grid, classes, plain
+from jaxgd.sweeps.grid import Grid, classes
 from jaxgd.sweeps.parts import Part, Summary
 from jaxgd.sweeps.results import Sweep, assemble
 
@@ -65,7 +64,7 @@ def _as_sweep(record: Record) -> Sweep:
 
 
 def _of_part(part: Part) -> Record:
-    summary, (params, state) = part.summary, part.point
+    summary, (params, state, past) = part.summary, part.point
     return {
         "lanes": part.lanes,
         "params": records.of_tree(params),
@@ -81,6 +80,7 @@ def _of_part(part: Part) -> Record:
         "distance": summary.distance,
         "history": records.of_history(part.history),
         "path": part.path,
+        "past": past,
     }
 
 
@@ -96,7 +96,8 @@ def as_part(record: Record, like: Any = None) -> Part:
         slack=record["cost_slack"],
         distance=record["distance"],
     )
-    history, point = records.as_history(record["history"]), records.as_point(record, like)
+    history = records.as_history(record["history"])
+    point = *records.as_point(record, like), record.get("past", {})
     return Part(record["lanes"], summary, history, point, record["path"])
 
 
@@ -111,24 +112,13 @@ def _of_column(column: np.ndarray) -> Record:
     _, firsts, index = np.unique(classes([column], len(column)), True, True)
     labels, seen = [], collections.Counter[str]()
     for value in column[firsts]:
-        label = _label(plain(value))
+        label = records.label(value)
         seen[repr(label)] += 1  # two lambdas are two settings, although they have one name
         labels.append(label if seen[repr(label)] == 1 else f"{label} #{seen[repr(label)]}")
     return {"labels": labels, "index": index}
 
 
-def _label(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if type(value) in (tuple, list):
-        return [_label(plain(item)) for item in value]
-    return re.sub(r" at 0x[0-9a-f]+", "", str(getattr(value, "__name__", value)))
-
-
 def _as_column(axis: Record) -> np.ndarray:
-    def value(label: Any) -> Any:
-        return tuple(map(value, label)) if isinstance(label, list) else label
-
     if "values" in axis:
         return axis["values"]
-    return np.fromiter(map(value, axis["labels"]), object)[axis["index"]]
+    return np.fromiter(map(records.unlabelled, axis["labels"]), object)[axis["index"]]

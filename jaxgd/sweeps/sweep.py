@@ -8,11 +8,13 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxgd.core.inputs import as_data, with_checked_keywords
-from jaxgd.core.precision import accurate_products
+from jaxgd.core.precision import accurate_products, lenient
 from jaxgd.descent.call import Call
 from jaxgd.descent.checkpoints.keeper import carry_out
+from jaxgd.descent.columns import with_checked_columns
 from jaxgd.descent.continuing import continued
 from jaxgd.descent.devices import automatic, team_of
+from jaxgd.descent.keywords import OWN
 from jaxgd.descent.options import Options
 from jaxgd.descent.progress import progress as progress_bar
 from jaxgd.descent.results import Fit, Interrupted
@@ -45,10 +47,11 @@ def sweep(
         cost, start, *data: As for `minimize`. The start may also be a `Sweep` to continue.
         learning_rate: Many rates, which are the grid's first axis, or one for all lanes.
         over: A dict of axes, for a grid whose last axis varies fastest. A list of dicts or a data
-            frame gives exact points. A name goes to the cost, the start function or the optimizer
-            function, whichever has a parameter of that name; if two do, write "cost.eps" or
-            "optimizer.eps". jaxgd itself takes "learning_rate", "seed", "batch_size", "steps",
-            "epochs", "optimizer" and "l1".
+            frame gives exact points. A name goes to each of the cost, the start function and the
+            optimizer function that has a parameter of that name, and to a score or a record that
+            has one with no default. Where it clashes with one of optax's own, write "cost.eps" or
+            "optimizer.eps". jaxgd itself also takes "learning_rate", "seed", "batch_size",
+            "steps", "epochs", "optimizer" and "l1".
         prune: Stop the worse half of the settings after 1/16, 1/8, 1/4 and 1/2 of the run.
         keep: "costs" keeps only the verdicts, steps, costs and scores: no parameters or history.
         progress: False hides the bar that a long sweep shows on a terminal or in a notebook.
@@ -62,16 +65,24 @@ def sweep(
     """
     many = isinstance(learning_rate, Iterable) and not isinstance(learning_rate, str)
     many = many and getattr(learning_rate, "ndim", 1) > 0
+    options = options if many else {**options, "learning_rate": learning_rate}
+    options = {
+        name: value for name, value in options.items() if value is not None or name not in OWN
+    }
     if isinstance(start, Sweep) and not many and over is None:
         grid = grids.Grid(start.settings, start.shape)
     else:
         grid = grids.read(learning_rate if many else None, over)
-    given = _given(options if many else {**options, "learning_rate": learning_rate}, grid, keep)
-    cost = with_checked_keywords(cost)
-    data = automatic(as_data(cost, data))
+        grid = (
+            resuming.with_earlier_axes(grid, start, options) if isinstance(start, Sweep) else grid
+        )
+    given = _given(options, grid, keep)
     begun = start if isinstance(start, Sweep) else automatic(start)
-    call = Call(cost, begun, data, given, pauses=RUNGS if prune else ())
-    call = continued(call, begun) if isinstance(begun, Fit) else call
+    begun = with_checked_columns(begun, cost, data, given)
+    cost = with_checked_keywords(cost)
+    call = Call(cost, begun, automatic(as_data(cost, data)), given, pauses=RUNGS if prune else ())
+    if isinstance(begun, Fit):
+        call, grid = resuming.from_fit(call, grid, begun, options)
     changing = cost_axes(call, grid)
     if prune and not given.fixed_length:
         raise ValueError(
@@ -83,13 +94,17 @@ def sweep(
     if isinstance(start, Sweep):
         groups = resuming.plan_rest(call, grid, start)
     else:
-        groups = plan_groups(call, grid, np.arange(grid.lanes), [], lambda call, _: call)
+
+        def prepare(call: Call, _: np.ndarray) -> Call:
+            return continued(call, begun) if isinstance(begun, Fit) else call
+
+        groups = plan_groups(call, grid, np.arange(grid.lanes), [], prepare)
     if any(group.plan.traced for group in groups):
         raise TypeError("sweep cannot run inside a JAX transformation: use jax.vmap on minimize.")
 
     starting = start.start_axes if isinstance(start, Sweep) else axes_of("start", call, grid)
     frame = Frame(grid, changing, starting)
-    with progress_bar(progress) as report:
+    with progress_bar(progress) as report, lenient():
         runner = Runner(call, groups, frame, start, keep == "all", devices, report)
         parts, interrupted = carry_out(runner, team_of(devices), checkpoint, checkpoint_every)
     if interrupted:

@@ -160,13 +160,12 @@ def test_degrees_of_freedom_are_the_trace_of_the_hat_matrix(d):
     assert freedom[0] == min(d, 10)
 
 
-def test_any_jax_argument_gives_jax_output_in_the_promoted_dtype(dtype):
+def test_a_jax_matrix_gives_jax_output_in_the_promoted_dtype(dtype):
     X, y = table(6, 2)
     narrow = jnp.asarray(X, np.float32), jnp.asarray(y, np.float32)
     for model, expected in [
         (ridge(*narrow, 1.0), np.float32),
-        (ridge(X, y, jnp.float32(1)), dtype),
-        (ridge(X.tolist(), narrow[1], 1), dtype),
+        (ridge(narrow[0], y, 1), dtype),
         (ridge(jnp.eye(2, dtype=int), jnp.arange(2), 1), dtype),
         (ridge_path(*narrow, [1.0])[0], np.float32),
         (ridge_cv(*narrow).model, np.float32),

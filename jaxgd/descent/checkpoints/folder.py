@@ -7,6 +7,7 @@ rest is its custom metadata.
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -24,6 +25,7 @@ FORMAT = 1
 _WHOLE = re.compile(r"jaxgd-checkpoint-(\d{6,})")
 _PARTIAL = re.compile(_WHOLE.pattern + r"\.orbax-checkpoint-tmp(-\d+)?")
 _ANY = re.compile(_WHOLE.pattern + r"(\..*)?")
+_UNUSABLE = re.compile(r"\\|\.__lock(/|\0|$)")
 
 Record = dict[str, Any]
 
@@ -38,6 +40,16 @@ class Stored(NamedTuple):
     checksum: str
 
 
+@contextlib.contextmanager
+def _logging_left_alone() -> Iterator[None]:
+    """Orbax logs through absl, which configures the root logger if it finds no handler there."""
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
 class Folder:
     """Touches only the entries that it names, so other files may lie beside them."""
 
@@ -47,7 +59,13 @@ class Folder:
         if re.match(r"\w{2,}:/", str(path)):
             raise ValueError(f"{path} is a URL, which cannot be locked: give a mounted folder.")
         self.path = Path(path).expanduser().absolute()
-        self.orbax = require("orbax.checkpoint", "checkpoint")
+        if _UNUSABLE.search(f"{self.path}\0{self.path.resolve()}"):
+            raise ValueError(
+                f"A checkpoint cannot be kept in {self.path}, because TensorStore takes no path "
+                'with a backslash, or with a name that ends in ".__lock": choose another folder.'
+            )
+        with _logging_left_alone():
+            self.orbax = require("orbax.checkpoint", "checkpoint")
         self.last_good: Path | None = None
 
     @contextlib.contextmanager
@@ -91,6 +109,7 @@ class Folder:
             kept = path.rename(path.with_suffix(".damaged"))
             warn(f"A checkpoint is damaged ({fault}), so the run {onward}. It is kept as {kept}.")
 
+    @_logging_left_alone()
     def save(self, record: Record) -> None:
         """Keeps the last good checkpoint beside the new one. A failure does not end the run."""
         arrays: dict[str, np.ndarray] = {}
@@ -113,6 +132,7 @@ class Folder:
         for old in stale + self._entries(_PARTIAL):
             shutil.rmtree(old, ignore_errors=True)
 
+    @_logging_left_alone()
     def _read(self, path: Path) -> Stored:
         checkpointer = self._checkpointer()
         about = checkpointer.metadata(path).custom_metadata
@@ -130,7 +150,11 @@ class Folder:
         # Every process has the whole record on its host, so orbax need not wait for the others.
         own = jax.process_index()
         alone = self.orbax.options.MultiprocessingOptions(own, {own})
-        handler = self.orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        # Orbax finds the parts of an OCDBT database by a glob that does not escape the path.
+        merges = "[" not in f"{self.path}{self.path.resolve()}"
+        handler = self.orbax.PyTreeCheckpointHandler(
+            multiprocessing_options=alone, use_ocdbt=merges
+        )
         return self.orbax.Checkpointer(handler, multiprocessing_options=alone)
 
     def _entries(self, pattern: re.Pattern[str]) -> list[Path]:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import re
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +13,11 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
+from jaxgd.core.arrays import is_table, numeric_columns
+from jaxgd.core.reach import is_installed, is_plain, reachable
+from jaxgd.core.recipes import nested_code
 from jaxgd.core.staging import Staged, structure
-from jaxgd.core.vectors import shapes
+from jaxgd.core.vectors import scramble, shapes
 from jaxgd.descent import functions
 from jaxgd.descent.call import Call
 from jaxgd.descent.plan import Plan, plan
@@ -23,6 +27,7 @@ Identity = list[dict[str, str]]
 
 _OPTIONS = ("steps", "epochs", "tol", "max_steps", "batch_size", "replace", "has_aux", "patience")
 _PLACEMENT = re.compile(r"name|.*(sharding|mesh|layout).*")  # parameters that change no value
+_CALLBACKS = ("pure_callback", "io_callback")
 _SMALL = 2**16  # NumPy sums this many entries sooner than XLA compiles
 
 
@@ -68,9 +73,8 @@ def _parts(call: Call, planned: Plan) -> list[dict[str, Any]]:
     call = dataclasses.replace(call, data=shapes(call.data), options=plain)
     task = plan(call).task
     # Staged without the optimizer's settings, so that a new optimizer is not called a new cost.
-    own = {name: settings[name] for name in ("seed", *call.routes.cost.values())}
-    rows = next((len(leaf) for leaf in jax.tree.leaves(call.data) if leaf.shape), 0)
-    cost = functions.stage_user_cost(call, planned.start.like, call.data, own, rows)
+    own = {name: settings[name] for name in ("seed", *call.route("cost").values())}
+    cost = functions.stage_user_cost(call, planned.start.like, call.data, own)
     given = {name: getattr(options, name) for name in (*_OPTIONS, "fast")}
     given = {name: None if value is None else float(value) for name, value in given.items()}
     start = planned.start.params, planned.start.state, planned.first_step
@@ -91,6 +95,15 @@ def _hash(value: Any) -> str:
 
 def _stable(key: Any) -> Any:
     """A key of `structure`, without addresses, devices or anything else that a process owns."""
+    if (
+        isinstance(key, tuple)
+        and key
+        and isinstance(key[0], Primitive)
+        and key[0].name in _CALLBACKS
+    ):
+        parameters = dict(key[1])
+        if parameters["result_avals"]:  # or else it only reports
+            return _stable(key[1:]), _python(parameters["callback"])
     if isinstance(key, tuple):
         return [_stable(item) for item in key if not _is_incidental(item)]
     if isinstance(key, frozenset):
@@ -100,6 +113,22 @@ def _stable(key: Any) -> Any:
     if isinstance(key, Primitive | bytes | int):
         return str(key)
     return re.sub(r"0x[0-9a-f]+", "", repr(key))
+
+
+def _python(callback: Any) -> list[Any]:
+    """The code that a callback runs and the values that it can read, which no trace shows."""
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
+            return value.shape, hashlib.sha256(np.asarray(value).tobytes()).hexdigest()
+        if is_table(value):
+            return [(name, describe(column)) for name, column in numeric_columns(value)]
+        if isinstance(value, types.FunctionType) and not is_installed(value):
+            codes = nested_code(value.__code__)
+            return [(c.co_code, c.co_names, [*filter(is_plain, c.co_consts)]) for c in codes]
+        return repr(value) if is_plain(value) else getattr(value, "__name__", type(value).__name__)
+
+    return [describe(value) for _, value in reachable(callback, "")]
 
 
 def _is_incidental(item: Any) -> bool:
@@ -124,15 +153,8 @@ def _sums(array: Any, xp: Any) -> Any:
     for axis, length in enumerate(bits.shape):
         index = xp.arange(length, dtype=np.uint32).reshape(-1, *[1] * (bits.ndim - 1 - axis))
         place = place * np.uint32(length) + index
-    once = _scramble(bits + _scramble(place))
-    return xp.stack([once.sum(dtype=np.uint32), _scramble(once ^ place).sum(dtype=np.uint32)])
+    once = scramble(bits + scramble(place))
+    return xp.stack([once.sum(dtype=np.uint32), scramble(once ^ place).sum(dtype=np.uint32)])
 
 
 _sums_on_devices = jax.jit(_sums, static_argnums=1)
-
-
-def _scramble(bits: Any) -> Any:
-    """MurmurHash3's last step, in which each bit moves all the others."""
-    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-    return bits ^ bits >> 16

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 import sys
 from typing import Any
 
@@ -24,9 +25,10 @@ def of_fit(fit: Fit) -> Record:
         "steps": fit.steps,
         "best_step": fit.best_step,
         "seed": fit.seed,
-        "settings": dict(fit.settings),
+        "settings": {name: label(value) for name, value in fit.settings.items()},
         "history": of_history(fit.history),
         "path": fit.path,
+        "past": dict(fit.past),
     }
 
 
@@ -41,18 +43,34 @@ def as_fit(record: Record, like: Any = None) -> Fit:
         steps=record["steps"],
         best_step=record["best_step"],
         seed=record["seed"],
-        settings=record["settings"],
+        settings={name: unlabelled(value) for name, value in record["settings"].items()},
         history=as_history(record["history"]),
         path=record["path"],
+        past=record.get("past", {}),
     )
 
 
+def label(value: Any) -> Any:
+    """A setting as JSON. A function goes by its name."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (tuple, list):
+        return [label(item) for item in value]
+    return re.sub(r" at 0x[0-9a-f]+", "", str(getattr(value, "__name__", value)))
+
+
+def unlabelled(value: Any) -> Any:
+    return tuple(map(unlabelled, value)) if isinstance(value, list) else value
+
+
 def of_history(history: History) -> Record:
-    return {"step": history.step, "cost": history.cost, "metrics": dict(history.metrics)}
+    named = {"metrics": dict(history.metrics), "final": dict(history.final)}
+    return {"step": history.step, "cost": history.cost, **named}
 
 
 def as_history(record: Record) -> History:
-    return History(record["step"], record["cost"], record["metrics"])
+    return History(record["step"], record["cost"], record["metrics"], record.get("final", {}))
 
 
 def as_point(record: Record, like: Any) -> tuple[Any, Any]:
@@ -119,6 +137,10 @@ def of_loop(tree: Any) -> dict[str, np.ndarray]:
 
 def as_loop(record: Record, blank: Any) -> Any:
     expected = of_loop(blank)
+    # A save may lack the excursions, and zero is the strictest value for them.
+    for name in expected.keys() - record.keys():
+        if (origin := record.get(name.replace(".excursion", ".origin"))) is not None:
+            record = {**record, name: np.zeros_like(origin)}
 
     def kinds(leaves: Record) -> Any:
         return {name: (leaf.shape[1:], leaf.dtype) for name, leaf in leaves.items()}
