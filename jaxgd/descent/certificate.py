@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgd.core.jaxprs import effort
-from jaxgd.core.vectors import coarsest_eps, flatten, norm, rounding_units
+from jaxgd.core.vectors import flatten, norm, rounding_units
 from jaxgd.descent import newton, plateaus
 from jaxgd.descent.landscape import Landscape, probe_rate
 from jaxgd.descent.lanes import Lane
@@ -58,8 +57,14 @@ class _Tolerance(NamedTuple):
         return jnp.minimum(excess, _ratio(error, tol**2 * self.excursion))  # for zero, from zero
 
 
-def certify(problem: Problem, lane: Lane, tol: Any) -> tuple[jax.Array, jax.Array]:
-    """Whether the lane is at a minimum, and the estimated distance to one in units of `tol`."""
+class Finding(NamedTuple):
+    minimum: jax.Array
+    distance: jax.Array  # to one, estimated, in units of `tol`
+    undecided: jax.Array  # it has flat directions, which were not probed
+
+
+def certify(problem: Problem, lane: Lane, tol: Any, probes: bool = True) -> Finding:
+    """Most minima need no `probes`, and the rest compiles sooner without them."""
     params, settings, watch = lane.motion.point.params, lane.settings, lane.watch
     assert watch is not None
     stalled = lane.otherwise == Status.STALLED
@@ -68,8 +73,7 @@ def certify(problem: Problem, lane: Lane, tol: Any) -> tuple[jax.Array, jax.Arra
     land = Landscape(problem, params, settings, probe_rate(watch.curvature))
     land = land.at_short_rate(w, gradient)
     uphill, free = land.pull(w, gradient)
-    coarsest, values = coarsest_eps((params, cost)), effort(problem.cost.program).values
-    model = newton.model(land.hessian(w, free), w, eps, coarsest, values)
+    model = land.curvature(w, free)
     rows = model.rows
     lengths = w, origin, watch.excursion, 2 * rounding_units(params) * abs(w)
     tolerance = _Tolerance._make((*map(rows.scaled, lengths), cost, tol))
@@ -131,13 +135,20 @@ def certify(problem: Problem, lane: Lane, tol: Any) -> tuple[jax.Array, jax.Arra
     receding |= (past == 0) & (uphill != 0) & (error != 0)
     pinned = (gradient == 0) & (free(jnp.ones_like(w)) != 1)  # on a bound that does not push back
 
-    def is_minimum() -> jax.Array:
-        point = plateaus.Point(w, origin, cost, _length(model, scaled_step), eps, tol)
-        escapes = plateaus.escapes(land, model, point, rows.empty | pinned, receding)
-        return model.curves_up(tol) & ~escapes
+    def holds() -> tuple[jax.Array, jax.Array]:
+        upward = model.curves_up(tol)
+        return upward, upward & (model.may_be_flat() | (pinned | receding).any())
 
-    passed = lax.cond(near, is_minimum, lambda: jnp.bool_(False))
-    return passed, jnp.where(slides.any(), jnp.inf, distance)
+    def escapes() -> jax.Array:
+        decrement = _length(model, scaled_step)
+        point = plateaus.Point(w, origin, cost, costs[-1] - cost, decrement, eps, tol)
+        return plateaus.escapes(land, model, point, rows.empty | pinned, receding)
+
+    no, distance = jnp.bool_(False), jnp.where(slides.any(), jnp.inf, distance)
+    passed, flat = lax.cond(near, holds, lambda: (no, no))
+    if probes:
+        return Finding(passed & ~lax.cond(flat, escapes, lambda: no), distance, no)
+    return Finding(passed & ~flat, distance, flat)
 
 
 def _length(model: newton.Model, v: jax.Array) -> jax.Array:

@@ -108,9 +108,10 @@ class Driver:
         while chunk.is_due(goal, fewest):
             state = self._advance(self.task, chunk.state, goal, fewest)
             status, step, stop = fetch((state.lanes.status, state.clock.step, state.clock.stop))
-            if (status == HOPEFUL).any():
-                state = _settled(self.task, state, self.layout)
-                status = np.asarray(state.lanes.status)
+            for probes in (False, True):
+                if (status == HOPEFUL).any():
+                    state = _settled(self.task, state, self.layout, probes)
+                    status = np.asarray(state.lanes.status)
             chunk = Chunk(state, int(step), int(stop), status == RUNNING)
             if time.perf_counter() >= deadline:
                 break
@@ -183,18 +184,18 @@ def _compiled(function: Callable[..., Any], layout: Layout, specs: Any, result: 
     )
 
 
-def _settled(task: Task, state: State, layout: Layout) -> State:
+def _settled(task: Task, state: State, layout: Layout, probes: bool) -> State:
     # Without the optimizer's state, one compiled certificate serves every optimizer.
     lanes = state.lanes
     point = lanes.motion.point._replace(state=None, residue=None)
     bare = lanes._replace(motion=lanes.motion._replace(point=point))
-    settle = _compiled(_settle, layout, WHOLE, WHOLE)
+    settle = _compiled(_bound(_settle, probes=probes), layout, WHOLE, WHOLE)
     status, watch = settle(task.problem, bare, task.tol, task.last)
     return state._replace(lanes=lanes._replace(status=status, watch=watch))
 
 
-def _settle(problem: Problem, lanes: Any, tol: Any, last: Any) -> Any:
-    lanes = loop.settle(problem, lanes, tol, last)
+def _settle(problem: Problem, lanes: Any, tol: Any, last: Any, probes: bool) -> Any:
+    lanes = loop.settle(problem, lanes, tol, last, probes)
     return lanes.status, lanes.watch
 
 

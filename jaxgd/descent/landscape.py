@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd.analytic.curvature import Operator, hessian_operator
-from jaxgd.core.vectors import flatten, norm, random_like, unflatten
+from jaxgd.core.jaxprs import effort
+from jaxgd.core.vectors import coarsest_eps, flatten, norm, random_like, unflatten
+from jaxgd.descent import newton
 from jaxgd.descent.problem import Problem, Settings
 
 _MOST_HALVINGS = 40
@@ -66,7 +68,12 @@ class Landscape(NamedTuple):
         first = 0, self.rate, free(self.rate), free(self.rate / 2)
         return self._replace(rate=lax.while_loop(too_long, halve, first)[1])
 
-    def hessian(self, w: jax.Array, free: Operator) -> Operator:
+    def curvature(self, w: jax.Array, free: Operator) -> newton.Model:
+        cost, eps = self.problem.cost, self.problem.eps(self.like)
+        coarsest, values = coarsest_eps((self.like, cost.result[0])), effort(cost.program).values
+        return newton.model(self._hessian(w, free), w, eps, coarsest, values)
+
+    def _hessian(self, w: jax.Array, free: Operator) -> Operator:
         """The Lagrangian's, in the free directions. The others get the curvature `1 / rate`.
 
         `free` is the Jacobian P of the proximal step. Along a constraint of curvature S it is

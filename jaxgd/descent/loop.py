@@ -242,17 +242,22 @@ def _entries(cost: Any, metrics: Any, records: Any) -> dict[str, Any]:
     return {**metrics, **(records or {}), "cost": cost}
 
 
-def settle(problem: Problem, lanes: Lane, tol: Any, last: Any) -> Lane:
-    """Gives each hopeful lane its certificate, or sends it back to work."""
+def settle(problem: Problem, lanes: Lane, tol: Any, last: Any, probes: bool = True) -> Lane:
+    """Gives each hopeful lane its certificate, or sends it back to work.
+
+    Without `probes`, a lane that needs them stays hopeful.
+    """
 
     def decide(lane: Lane) -> Lane:
         assert lane.watch is not None
-        (passed, distance), step = certify(problem, lane, tol), lane.motion.step
+        (passed, distance, undecided), step = certify(problem, lane, tol, probes), lane.motion.step
         watch = lane.watch.refused(step, distance)
         revived = (lane.otherwise == Status.STALLED) & ~watch.stalled(step)
         otherwise = jnp.where(step < last, RUNNING, Status.MAX_STEPS)
         status = jnp.where(passed, Status.CONVERGED, jnp.where(revived, otherwise, lane.otherwise))
-        return lane._replace(status=status.astype(jnp.int32), watch=watch)
+        decided = status.astype(jnp.int32), watch
+        status, watch = select(undecided, (lane.status, lane.watch), decided)
+        return lane._replace(status=status, watch=watch)
 
     def if_hopeful(lane: Lane) -> Lane:
         return lax.cond(lane.status == HOPEFUL, decide, lambda lane: lane, lane)

@@ -57,20 +57,27 @@ class Dense(NamedTuple):
     def top(self) -> jax.Array:
         return self.values[-1]
 
+    @property
+    def is_flat(self) -> jax.Array:
+        """A mask over the eigenvectors. Each idle parameter has one."""
+        return abs(self.values) <= _FLAT * self.eps * self.top
+
+    def may_be_flat(self) -> jax.Array:
+        return self.is_flat.any()
+
     def times(self, v: jax.Array) -> jax.Array:
         return self.vectors @ (self.values * (v @ self.vectors))
 
     def solve(self, slope: jax.Array, accuracy: Accuracy) -> tuple[jax.Array, jax.Array]:
         """The Newton step for a scaled gradient, and whether a flat direction has a slope."""
         cut = _FLAT * self.eps * self.top
-        along, flat = slope @ self.vectors, abs(self.values) <= cut
+        along, flat = slope @ self.vectors, self.is_flat
         real = ~flat | (abs(along) > accuracy.noise + _FLAT * self.eps * norm(slope))
         step = jnp.where(real, along / jnp.maximum(abs(self.values), cut), 0)
         return self.vectors @ step, jnp.any(flat & real)
 
     def flat_part(self, v: jax.Array) -> jax.Array:
-        flat = abs(self.values) <= _FLAT * self.eps * self.top
-        return self.vectors @ jnp.where(flat, v @ self.vectors, 0)
+        return self.vectors @ jnp.where(self.is_flat, v @ self.vectors, 0)
 
     def curves_up(self, tol: Any) -> jax.Array:
         return self.values[0] >= -jnp.maximum(tol, _FLAT * self.eps) * self.top
@@ -81,6 +88,9 @@ class Krylov(NamedTuple):
     times: Operator
     top: jax.Array
     eps: float
+
+    def may_be_flat(self) -> jax.Array:
+        return self.rows.idle.any() | self.flat_part(random_like(self.rows.scale, 0)).any()
 
     def solve(self, slope: jax.Array, accuracy: Accuracy) -> tuple[jax.Array, jax.Array]:
         cut, size = _FLAT * self.eps * self.top, norm(slope)

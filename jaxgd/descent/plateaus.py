@@ -15,25 +15,29 @@ from jaxgd.core.inputs import parameter_inputs
 from jaxgd.core.jaxprs import is_piecewise
 from jaxgd.core.vectors import norm, random_like
 from jaxgd.descent.landscape import Landscape
-from jaxgd.descent.newton import Model
+from jaxgd.descent.newton import Dense, Model
 
 _ROUNDINGS = 16  # by which two costs must differ
 _BACK = np.r_[2.0 ** -np.arange(10, 3, -2), np.arange(1, 8) / 8, 1 - 2.0 ** -np.arange(4, 11, 2), 1]
 _SIZES, _TRIES = 10.0 ** np.arange(-6, 7), 12
 _NEARBY = 0.011
+_MOST_STEPS, _MOST_CORRECTIONS = 100, 5  # along a valley
 
 
 class Point(NamedTuple):
     w: jax.Array
     origin: jax.Array
     cost: jax.Array
+    fall: jax.Array  # in cost, since the start
     decrement: jax.Array  # the length of the Newton step, in the Hessian's norm
     eps: float
     tol: Any
 
     def margin(self, length: Any = 0) -> jax.Array:
-        """A fall in cost that proves nothing, at parameters of this scaled `length`."""
-        return _ROUNDINGS * self.eps * (abs(self.cost) + length**2) + 4 * self.decrement**2
+        """A change in cost that proves nothing, at parameters of this scaled `length`."""
+        size, unit = abs(self.cost), _ROUNDINGS * self.eps
+        cancelled = jnp.minimum(unit * length**2, 1e-3 * abs(self.fall))  # as in an expanded square
+        return unit * (size + jnp.sqrt(size) * length) + cancelled + 4 * self.decrement**2
 
 
 def escapes(
@@ -49,14 +53,16 @@ def escapes(
     rows, travel = model.rows, point.w - point.origin
     seeds = jnp.stack([rows.scaled(travel), random_like(travel, 0)])
     drift, direction = jax.vmap(rows.unscaled)(lax.map(model.flat_part, seeds))
+    # Scaling makes much of a parameter whose effect on the cost has all but vanished.
+    faded = (drift != 0) & (rows.scaled(travel) ** 2 < point.margin())
+    found = _along_parameters(land, model, point, loose, receding | faded, piecewise)
     drift += jnp.where(rows.empty, travel, 0)
-
-    def probe() -> jax.Array:
-        alone = _along_parameters(land, model, point, loose, receding, piecewise)
-        return alone | _along_directions(land, model, point, drift, direction, piecewise)
-
-    needed = (loose | receding).any() | direction.any()
-    return lax.cond(needed, probe, lambda: jnp.bool_(False))
+    straight, curved = _along_lines(land, model, point, drift, direction, piecewise)
+    if isinstance(model, Dense):
+        # A cost that has fallen to nothing can go no lower, and may have a whole surface of minima.
+        curved &= ~(found | straight) & (abs(point.cost) > point.tol * point.fall)
+        found |= _along_valley(land, model, point, curved, piecewise)
+    return found | straight
 
 
 def _along_parameters(
@@ -88,10 +94,13 @@ def _along_parameters(
     return lower.any() | (slid & (not piecewise))
 
 
-def _along_directions(
+def _along_lines(
     land: Landscape, model: Model, point: Point, drift: Any, direction: Any, piecewise: bool
-) -> jax.Array:
-    """`drift` is the flat part of the run's travel, and `direction` some flat direction."""
+) -> tuple[jax.Array, jax.Array]:
+    """Whether the point escapes, and whether the floor of the valley bends away from `drift`.
+
+    `drift` is the flat part of the run's travel, and `direction` some flat direction.
+    """
     w, scaled = point.w, model.rows.scaled
     sizes = jnp.asarray(np.r_[_SIZES[3:7], -_SIZES[3:7]], w.dtype)
     unit = jnp.maximum(norm(scaled(w - point.origin)), jnp.sqrt(abs(point.cost)))
@@ -105,8 +114,51 @@ def _along_directions(
         return land.value(w + move) - point.cost, point.margin(length)
 
     changes, margins = lax.map(change, (on_drift, on_direction))
-    onward, back = changes[:2]
-    shelf = (back > margins[1]) & (onward < back / 1e3)
+    onward, back, halfway = changes[:3]
+    rises = ~(back <= margins[1])
+    shelf = rises & (onward < back / 1e3)
     if piecewise:  # past a kink, as where a hinge loss reaches zero, the cost can be truly flat
         shelf &= abs(point.cost) > point.tol * back
-    return shelf | (changes < -margins).any()
+    # A curvature too slight for the Hessian to show still makes a parabola.
+    parabola = (abs(onward - back) < back / 2) & (abs(4 * halfway - back) < back / 4)
+    return shelf | (changes < -margins).any(), rises & ~parabola
+
+
+def _along_valley(
+    land: Landscape, model: Dense, point: Point, wanted: jax.Array, piecewise: bool
+) -> jax.Array:
+    """Follows a curved valley back towards the start, by predictor and corrector steps.
+
+    The floor of a symmetry's valley stays level. That of an asymptote's does not.
+    """
+    order = jnp.arange(point.w.size)
+    flat = order < jnp.sum(model.is_flat)
+
+    def step(state: Any) -> Any:
+        count, v, floor, share, corrections, _, _ = state
+        value, gradient = land.value_and_gradient(v := land.allowed(v), jnp.ones_like(share))
+        uphill, free = land.pull(v, gradient)
+        here: Any = land.curvature(v, free)
+        rows, change = here.rows, value - point.cost
+        along = jnp.where(flat, 0, rows.unscaled(uphill) @ here.vectors)
+        newton = jnp.where(flat, 0, along / here.values)
+        margin = point.margin(norm(rows.scaled(v)))
+        sound = jnp.isfinite(value) & jnp.all(flat | (here.values > 0))
+        arrived = sound & (along @ newton <= margin)
+        lost = ~sound | (~arrived & (corrections == _MOST_CORRECTIONS))
+        uneven = arrived & ((change < -4 * margin) | ((change > 4 * margin) & (not piecewise)))
+
+        back = jnp.where(flat, rows.scaled(point.origin - v) @ here.vectors, 0)
+        share = jnp.where(arrived, jnp.minimum(2 * share, 0.5), jnp.where(lost, share / 8, share))
+        move = rows.unscaled(here.vectors @ jnp.where(arrived, share * back - newton, -newton))
+        floor = jnp.where(arrived, v, floor)
+        v, corrections = jnp.where(lost, floor, v + move), (corrections + 1) * ~(arrived | lost)
+        home = arrived & (norm(back) ** 2 <= margin)
+        return count + 1, v, floor, share, corrections, uneven, home
+
+    def unfinished(state: Any) -> jax.Array:
+        count, *_, uneven, home = state
+        return wanted & (count < _MOST_STEPS) & ~uneven & ~home
+
+    share, no = jnp.asarray(1 / 32, point.w.dtype), jnp.bool_(False)
+    return lax.while_loop(unfinished, step, (0, point.w, point.w, share, 0, no, no))[5]
