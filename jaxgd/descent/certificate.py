@@ -90,20 +90,26 @@ def certify(problem: Problem, lane: Lane, tol: Any, probes: bool = True) -> Find
     way = jnp.where(travel.any(), travel, -step)
     share = jnp.minimum(_ratio(radius(w, origin, tol), norm(way)), _EACH * tol)
     beyond = w - step + 4 * jnp.where(travel.any(), share, 2) * way
-    points = jnp.stack([w - step, w - step / 16, w - 8 * step, beyond, w, origin])
-    weights = jnp.array([1, 1, 1, 1, 0.7, 1], w.dtype)
+    whole_decrement = _length(model, scaled_step)
+    offset = whole_decrement + norm(tolerance.rounding)
+    softest, trial = 0, jnp.zeros_like(w)
+    if isinstance(model, newton.Dense):
+        softest = jnp.argmin(model.is_flat)
+        trial = model.trial(softest, offset, noise)
+    points = jnp.stack([w - step, w - step / 16, w - 8 * step, beyond, w, w + trial, origin])
+    weights = jnp.array([1, 1, 1, 1, 0.7, 1, 1], w.dtype)
 
     def look(point: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         v = land.allowed(point[0])
         value, gradient = land.value_and_gradient(v, point[1])
         return value, land.pull(v, gradient)[0]
 
-    costs, (bottom, close, past, ahead, reweighted, _) = lax.map(look, (points, weights))
+    costs, (bottom, close, past, ahead, reweighted, aside, _) = lax.map(look, (points, weights))
 
     # Near: the Newton step is short as a whole, and in each parameter.
     error = tolerance.matters(scaled_step)
     error = jnp.where((watch.excursion == 0) & (uphill == 0), 0, error)
-    decrement = jnp.minimum(*(_length(model, v) for v in (scaled_step, error)))
+    decrement = jnp.minimum(whole_decrement, _length(model, error))
     whole = jnp.maximum(
         _ratio(norm(error), reach), _ratio(norm(rows.unscaled(error)), radius(w, origin, tol))
     )
@@ -136,12 +142,14 @@ def certify(problem: Problem, lane: Lane, tol: Any, probes: bool = True) -> Find
     pinned = (gradient == 0) & (free(jnp.ones_like(w)) != 1)  # on a bound that does not push back
 
     def holds() -> tuple[jax.Array, jax.Array]:
-        upward = model.curves_up(tol)
-        return upward, upward & (model.may_be_flat() | (pinned | receding).any())
+        upward, flat = model.curves_up(tol), model.may_be_flat() | (pinned | receding).any()
+        if isinstance(model, newton.Dense):
+            flat |= model.is_spurious(softest, trial, aside - uphill)
+        return upward, upward & flat
 
     def escapes() -> jax.Array:
-        decrement = _length(model, scaled_step)
-        point = plateaus.Point(w, origin, cost, costs[-1] - cost, decrement, eps, tol)
+        fall = costs[-1] - cost
+        point = plateaus.Point(w, origin, cost, fall, uphill, whole_decrement, offset, noise, eps, tol)
         return plateaus.escapes(land, model, point, rows.empty | pinned, receding)
 
     no, distance = jnp.bool_(False), jnp.where(slides.any(), jnp.inf, distance)

@@ -52,6 +52,7 @@ class Dense(NamedTuple):
     values: jax.Array
     vectors: jax.Array
     eps: float
+    spurious: Any = 0.0  # eigenvalues up to this size have been shown to mean nothing
 
     @property
     def top(self) -> jax.Array:
@@ -60,7 +61,22 @@ class Dense(NamedTuple):
     @property
     def is_flat(self) -> jax.Array:
         """A mask over the eigenvectors. Each idle parameter has one."""
-        return abs(self.values) <= _FLAT * self.eps * self.top
+        return abs(self.values) <= jnp.maximum(_FLAT * self.eps * self.top, self.spurious)
+
+    def trial(self, i: Any, offset: jax.Array, noise: jax.Array) -> jax.Array:
+        """The shortest step along eigenvector `i` that can test its eigenvalue.
+
+        A point that is `offset` from the floor of a curved valley, in the Hessian's norm, shows
+        a curvature along the valley that the floor does not have.
+        """
+        value = abs(self.values[i])
+        length = 4 * jnp.maximum(offset / jnp.sqrt(value), noise / value)
+        return self.rows.unscaled(jnp.where(self.is_flat[i], 0, length) * self.vectors[:, i])
+
+    def is_spurious(self, i: Any, trial: jax.Array, gradient_change: jax.Array) -> jax.Array:
+        foretold = self.values[i] * norm(self.rows.scaled(trial))
+        found = self.rows.unscaled(gradient_change) @ self.vectors[:, i]
+        return trial.any() & ~(abs(found - foretold) <= abs(foretold))
 
     def may_be_flat(self) -> jax.Array:
         return self.is_flat.any()

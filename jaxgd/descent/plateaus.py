@@ -21,7 +21,7 @@ _ROUNDINGS = 16  # by which two costs must differ
 _BACK = np.r_[2.0 ** -np.arange(10, 3, -2), np.arange(1, 8) / 8, 1 - 2.0 ** -np.arange(4, 11, 2), 1]
 _SIZES, _TRIES = 10.0 ** np.arange(-6, 7), 12
 _NEARBY = 0.011
-_MOST_STEPS, _MOST_CORRECTIONS = 100, 5  # along a valley
+_MOST_WALKS, _MOST_STEPS, _MOST_CORRECTIONS = 3, 50, 5  # along a valley
 
 
 class Point(NamedTuple):
@@ -29,14 +29,18 @@ class Point(NamedTuple):
     origin: jax.Array
     cost: jax.Array
     fall: jax.Array  # in cost, since the start
+    uphill: jax.Array
     decrement: jax.Array  # the length of the Newton step, in the Hessian's norm
+    offset: jax.Array  # that, with the rounding of the parameters
+    noise: jax.Array  # of the scaled gradient
     eps: float
     tol: Any
+    cancellation: Any = 0.0  # measured: the cost's rounding error, over the squared length
 
     def margin(self, length: Any = 0) -> jax.Array:
         """A change in cost that proves nothing, at parameters of this scaled `length`."""
         size, unit = abs(self.cost), _ROUNDINGS * self.eps
-        cancelled = jnp.minimum(unit * length**2, 1e-3 * abs(self.fall))  # as in an expanded square
+        cancelled = jnp.minimum(self.cancellation * length**2, 1e-3 * abs(self.fall))
         return unit * (size + jnp.sqrt(size) * length) + cancelled + 4 * self.decrement**2
 
 
@@ -51,6 +55,9 @@ def escapes(
     cost = land.problem.cost
     piecewise = is_piecewise(cost.program, parameter_inputs(cost, land.like))
     rows, travel = model.rows, point.w - point.origin
+    point = point._replace(cancellation=_cancellation(land, model, point))
+    if isinstance(model, Dense):
+        model = model._replace(spurious=_largest_spurious(land, model, point))
     seeds = jnp.stack([rows.scaled(travel), random_like(travel, 0)])
     drift, direction = jax.vmap(rows.unscaled)(lax.map(model.flat_part, seeds))
     # Scaling makes much of a parameter whose effect on the cost has all but vanished.
@@ -63,6 +70,25 @@ def escapes(
         curved &= ~(found | straight) & (abs(point.cost) > point.tol * point.fall)
         found |= _along_valley(land, model, point, curved, piecewise)
     return found | straight
+
+
+def _cancellation(land: Landscape, model: Model, point: Point) -> jax.Array:
+    """An expanded square has far more rounding error than a sum of squares of the same value."""
+    w, unit = point.w, _ROUNDINGS * point.eps
+    costs = lax.map(lambda i: land.value(w + unit * w * random_like(w, i)), jnp.arange(16))
+    share = 8 * jnp.ptp(costs) / norm(model.rows.scaled(w)) ** 2
+    return jnp.where(share < unit, share, unit)
+
+
+def _largest_spurious(land: Landscape, model: Dense, point: Point) -> jax.Array:
+    def size_if_spurious(i: jax.Array) -> jax.Array:
+        trial = model.trial(i, point.offset, point.noise)
+        v = land.allowed(point.w + trial)
+        change = land.pull(v, land.gradient(v))[0] - point.uphill
+        return jnp.where(model.is_spurious(i, trial, change), abs(model.values[i]), 0)
+
+    sizes = lax.map(size_if_spurious, jnp.arange(point.w.size))
+    return jnp.max(sizes, where=sizes < model.top / 100, initial=0)
 
 
 def _along_parameters(
@@ -127,14 +153,18 @@ def _along_lines(
 def _along_valley(
     land: Landscape, model: Dense, point: Point, wanted: jax.Array, piecewise: bool
 ) -> jax.Array:
-    """Follows a curved valley back towards the start, by predictor and corrector steps.
+    """Follows a curved valley, by predictor and corrector steps, to see if its floor is level.
 
-    The floor of a symmetry's valley stays level. That of an asymptote's does not.
+    That of a symmetry is level everywhere. That of a plateau ends, and an asymptote's slopes. Each
+    walk changes one of the parameters that travelled most by twice its travel, back or onward.
     """
-    order = jnp.arange(point.w.size)
+    order, travel = jnp.arange(point.w.size), point.w - point.origin
     flat = order < jnp.sum(model.is_flat)
+    along_valley = jnp.sum(jnp.where(model.is_flat, model.vectors, 0) ** 2, axis=1)
+    moved = jnp.where(along_valley > 1e-3, abs(model.rows.scaled(travel)), 0)
+    amounts, leaders = lax.top_k(moved, min(_MOST_WALKS, point.w.size))
 
-    def step(state: Any) -> Any:
+    def step(leader: jax.Array, goal: jax.Array, state: Any) -> Any:
         count, v, floor, share, corrections, _, _ = state
         value, gradient = land.value_and_gradient(v := land.allowed(v), jnp.ones_like(share))
         uphill, free = land.pull(v, gradient)
@@ -143,22 +173,32 @@ def _along_valley(
         along = jnp.where(flat, 0, rows.unscaled(uphill) @ here.vectors)
         newton = jnp.where(flat, 0, along / here.values)
         margin = point.margin(norm(rows.scaled(v)))
-        sound = jnp.isfinite(value) & jnp.all(flat | (here.values > 0))
+        sound = (change < point.fall) & jnp.all(flat | (here.values > 0))
         arrived = sound & (along @ newton <= margin)
         lost = ~sound | (~arrived & (corrections == _MOST_CORRECTIONS))
         uneven = arrived & ((change < -4 * margin) | ((change > 4 * margin) & (not piecewise)))
 
-        back = jnp.where(flat, rows.scaled(point.origin - v) @ here.vectors, 0)
-        share = jnp.where(arrived, jnp.minimum(2 * share, 0.5), jnp.where(lost, share / 8, share))
-        move = rows.unscaled(here.vectors @ jnp.where(arrived, share * back - newton, -newton))
-        floor = jnp.where(arrived, v, floor)
+        tangent, left = jnp.where(flat, here.vectors[leader], 0), (goal - v[leader]) / travel[leader]
+        ahead = tangent / (tangent @ tangent) * jnp.sign(left) * rows.scaled(travel)[leader]
+        longer = jnp.where(count > 0, jnp.where(corrections > 2, share, 2 * share), share)
+        share = jnp.where(arrived, longer, jnp.where(lost, share / 8, share))
+        ahead = jnp.where(arrived, jnp.minimum(share, abs(left)) * ahead, 0)
+        floor, move = jnp.where(arrived, v, floor), rows.unscaled(here.vectors @ (ahead - newton))
         v, corrections = jnp.where(lost, floor, v + move), (corrections + 1) * ~(arrived | lost)
-        home = arrived & (norm(back) ** 2 <= margin)
-        return count + 1, v, floor, share, corrections, uneven, home
+        return count + 1, v, floor, share, corrections, uneven, arrived & (abs(left) < 0.1)
 
-    def unfinished(state: Any) -> jax.Array:
-        count, *_, uneven, home = state
-        return wanted & (count < _MOST_STEPS) & ~uneven & ~home
+    def walk(state: Any) -> Any:
+        number, _ = state
+        leader, sign = leaders[number // 2], 2 * (number % 2) - 1
+        goal = point.w[leader] + 2 * sign * travel[leader]
 
-    share, no = jnp.asarray(1 / 32, point.w.dtype), jnp.bool_(False)
-    return lax.while_loop(unfinished, step, (0, point.w, point.w, share, 0, no, no))[5]
+        def unfinished(state: Any) -> jax.Array:
+            count, *_, uneven, done = state
+            return (count < _MOST_STEPS) & ~uneven & ~done
+
+        share, no = jnp.asarray(1 / 32, point.w.dtype), jnp.bool_(False)
+        first = 0, point.w, point.w, share, 0, no, no
+        return number + 1, lax.while_loop(unfinished, lambda s: step(leader, goal, s), first)[5]
+
+    walks = jnp.where(wanted, 2 * jnp.sum(amounts > 0), 0)
+    return lax.while_loop(lambda s: (s[0] < walks) & ~s[1], walk, (0, jnp.bool_(False)))[1]
