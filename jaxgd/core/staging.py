@@ -69,7 +69,8 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
             "it. Use jax.numpy: jnp.exp for np.exp or math.exp, jnp.where for an if, and "
             "jnp.asarray(a)[i] for a[i]. The error above this one shows the line."
         ) from error
-    whole, constants = _without_embedded_arrays(closed.jaxpr, closed.consts)
+    # Every cache would keep alive the arrays that a `jit` has closed over.
+    whole, constants = inlined(closed.jaxpr, closed.consts, _embeds_arrays)
     jaxpr, literals = _open(whole)
     output = jax.tree.structure(shapes)
     program = _programs((structure(jaxpr), output)).setdefault("only", Program(jaxpr, output))
@@ -83,9 +84,9 @@ def _programs(key: Hashable) -> dict[str, Program]:
     return {}
 
 
-def _without_embedded_arrays(jaxpr: Jaxpr, constants: Any) -> tuple[Jaxpr, list[Any]]:
-    """Inlines each `jit` that has closed over arrays, which every cache would keep alive."""
-    if not any(map(_embeds_arrays, jaxpr.eqns)):
+def inlined(jaxpr: Jaxpr, constants: Any, wanted: Callable[[JaxprEqn], bool]) -> tuple[Jaxpr, Any]:
+    """The jaxpr with the body of each `jit` that is `wanted` in its place, and its constants."""
+    if not any(map(wanted, jaxpr.eqns)):
         return jaxpr, constants
     hoisted, eqns = dict(zip(jaxpr.constvars, constants, strict=True)), []
 
@@ -95,7 +96,7 @@ def _without_embedded_arrays(jaxpr: Jaxpr, constants: Any) -> tuple[Jaxpr, list[
 
         for eqn in body.eqns:
             operands = [*map(read, eqn.invars)]
-            if _embeds_arrays(eqn):
+            if wanted(eqn):
                 called = eqn.params["jaxpr"]
                 own = [Var(variable.aval) for variable in called.jaxpr.constvars]
                 hoisted.update(zip(own, called.consts, strict=True))

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgd.core import terms
 from jaxgd.core.inputs import parameter_inputs
 from jaxgd.core.jaxprs import is_piecewise
-from jaxgd.core.vectors import norm, random_like
+from jaxgd.core.vectors import norm, random_like, unflatten
 from jaxgd.descent.landscape import Landscape
 from jaxgd.descent.newton import Dense, Model
 
@@ -21,7 +22,7 @@ _ROUNDINGS = 16  # by which two costs must differ
 _BACK = np.r_[2.0 ** -np.arange(10, 3, -2), np.arange(1, 8) / 8, 1 - 2.0 ** -np.arange(4, 11, 2), 1]
 _SIZES, _TRIES = 10.0 ** np.arange(-6, 7), 12
 _NEARBY = 0.011
-_MOST_WALKS, _MOST_STEPS, _MOST_CORRECTIONS = 3, 50, 5  # along a valley
+_ON_THE_WAY = np.array([0, 1e-3, 0.05, 0.5])  # shares of the travel
 
 
 class Point(NamedTuple):
@@ -64,11 +65,11 @@ def escapes(
     faded = (drift != 0) & (rows.scaled(travel) ** 2 < point.margin())
     found = _along_parameters(land, model, point, loose, receding | faded, piecewise)
     drift += jnp.where(rows.empty, travel, 0)
-    straight, curved = _along_lines(land, model, point, drift, direction, piecewise)
-    if isinstance(model, Dense):
+    straight, level = _along_lines(land, model, point, drift, direction, piecewise)
+    if isinstance(model, Dense) and not piecewise:
         # A cost that has fallen to nothing can go no lower, and may have a whole surface of minima.
-        curved &= ~(found | straight) & (abs(point.cost) > point.tol * point.fall)
-        found |= _along_valley(land, model, point, curved, piecewise)
+        exact = abs(point.cost) <= 4 * point.decrement**2 + _ROUNDINGS * point.eps * point.fall
+        found |= ~level & ~exact & _has_lost_rank(land, model, point)
     return found | straight
 
 
@@ -123,7 +124,7 @@ def _along_parameters(
 def _along_lines(
     land: Landscape, model: Model, point: Point, drift: Any, direction: Any, piecewise: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Whether the point escapes, and whether the floor of the valley bends away from `drift`.
+    """Whether the point escapes, and whether the cost is level all the way back along `drift`.
 
     `drift` is the flat part of the run's travel, and `direction` some flat direction.
     """
@@ -145,60 +146,47 @@ def _along_lines(
     shelf = rises & (onward < back / 1e3)
     if piecewise:  # past a kink, as where a hinge loss reaches zero, the cost can be truly flat
         shelf &= abs(point.cost) > point.tol * back
-    # A curvature too slight for the Hessian to show still makes a parabola.
-    parabola = (abs(onward - back) < back / 2) & (abs(4 * halfway - back) < back / 4)
-    return shelf | (changes < -margins).any(), rises & ~parabola
+    spread = jnp.maximum(abs(back), abs(halfway)) + margins[1]
+    level = spread <= 1e-3 * jnp.minimum(abs(point.cost), point.fall)
+    return shelf | (changes < -margins).any(), level
 
 
-def _along_valley(
-    land: Landscape, model: Dense, point: Point, wanted: jax.Array, piecewise: bool
-) -> jax.Array:
-    """Follows a curved valley, by predictor and corrector steps, to see if its floor is level.
+def _has_lost_rank(land: Landscape, model: Dense, point: Point) -> jax.Array:
+    """Whether the rows determine fewer combinations of the parameters here than on the way.
 
-    That of a symmetry is level everywhere. That of a plateau ends, and an asymptote's slopes. Each
-    walk changes one of the parameters that travelled most by twice its travel, back or onward.
+    A symmetry leaves as many undetermined everywhere. A plateau or an asymptote leaves more.
     """
-    order, travel = jnp.arange(point.w.size), point.w - point.origin
-    flat = order < jnp.sum(model.is_flat)
-    along_valley = jnp.sum(jnp.where(model.is_flat, model.vectors, 0) ** 2, axis=1)
-    moved = jnp.where(along_valley > 1e-3, abs(model.rows.scaled(travel)), 0)
-    amounts, leaders = lax.top_k(moved, min(_MOST_WALKS, point.w.size))
+    problem, w, rows = land.problem, point.w, model.rows
+    found = terms.weighted(problem.cost, parameter_inputs(problem.cost, land.like))
+    if found is None:
+        return jnp.bool_(False)
+    cost, ones = found
 
-    def step(leader: jax.Array, goal: jax.Array, state: Any) -> Any:
-        count, v, floor, share, corrections, _, _ = state
-        value, gradient = land.value_and_gradient(v := land.allowed(v), jnp.ones_like(share))
-        uphill, free = land.pull(v, gradient)
-        here: Any = land.curvature(v, free)
-        rows, change = here.rows, value - point.cost
-        along = jnp.where(flat, 0, rows.unscaled(uphill) @ here.vectors)
-        newton = jnp.where(flat, 0, along / here.values)
-        margin = point.margin(norm(rows.scaled(v)))
-        sound = (change < point.fall) & jnp.all(flat | (here.values > 0))
-        arrived = sound & (along @ newton <= margin)
-        lost = ~sound | (~arrived & (corrections == _MOST_CORRECTIONS))
-        uneven = arrived & ((change < -4 * margin) | ((change > 4 * margin) & (not piecewise)))
+    def sketch(v: jax.Array) -> jax.Array:
+        """Random sums of the rows' gradients, a few more than there are parameters."""
 
-        tangent, left = jnp.where(flat, here.vectors[leader], 0), (goal - v[leader]) / travel[leader]
-        ahead = tangent / (tangent @ tangent) * jnp.sign(left) * rows.scaled(travel)[leader]
-        longer = jnp.where(count > 0, jnp.where(corrections > 2, share, 2 * share), share)
-        share = jnp.where(arrived, longer, jnp.where(lost, share / 8, share))
-        ahead = jnp.where(arrived, jnp.minimum(share, abs(left)) * ahead, 0)
-        floor, move = jnp.where(arrived, v, floor), rows.unscaled(here.vectors @ (ahead - newton))
-        v, corrections = jnp.where(lost, floor, v + move), (corrections + 1) * ~(arrived | lost)
-        return count + 1, v, floor, share, corrections, uneven, arrived & (abs(left) < 0.1)
+        def gradient(weights: jax.Array) -> jax.Array:
+            others = problem.data, land.settings, jnp.int32(0)
+            return jax.grad(lambda v: cost(weights, unflatten(v, land.like), *others)[0])(v)
 
-    def walk(state: Any) -> Any:
-        number, _ = state
-        leader, sign = leaders[number // 2], 2 * (number % 2) - 1
-        goal = point.w[leader] + 2 * sign * travel[leader]
+        def combine(i: jax.Array) -> jax.Array:
+            signs = random_like(jnp.zeros(ones.size, w.dtype), i).reshape(ones.shape)
+            return jax.jvp(gradient, (ones,), (signs.astype(ones.dtype),))[1]
 
-        def unfinished(state: Any) -> jax.Array:
-            count, *_, uneven, done = state
-            return (count < _MOST_STEPS) & ~uneven & ~done
+        return jnp.where(rows.idle, 0, lax.map(combine, jnp.arange(w.size + 8)))
 
-        share, no = jnp.asarray(1 / 32, point.w.dtype), jnp.bool_(False)
-        first = 0, point.w, point.w, share, 0, no, no
-        return number + 1, lax.while_loop(unfinished, lambda s: step(leader, goal, s), first)[5]
+    shares = _ON_THE_WAY.astype(w.dtype)[:, None] * abs(random_like(w, 0))[None]
+    places = jnp.concatenate([point.origin[None] + shares * (w - point.origin)[None], w[None]])
+    *before, here = lax.map(lambda v: sketch(land.allowed(v)), places)
 
-    walks = jnp.where(wanted, 2 * jnp.sum(amounts > 0), 0)
-    return lax.while_loop(lambda s: (s[0] < walks) & ~s[1], walk, (0, jnp.bool_(False)))[1]
+    lengths = jax.vmap(jax.vmap(norm, 1))(before := jnp.stack(before))[:, None]
+    before = jnp.nan_to_num(before / lengths, posinf=0, neginf=0)
+    values = jnp.linalg.svd(before, compute_uv=False)
+    rank = jnp.sum(values**2 > 100 * point.eps * values[:, :1] ** 2, axis=1).max()
+
+    # Some symmetries, as a rotation under a trace, move the rows and leave their sum.
+    along = jax.vmap(rows.unscaled)(here) @ jnp.where(model.is_flat, model.vectors, 0)
+    flat_limit = jnp.maximum(model.spurious, _ROUNDINGS * point.eps * model.top)
+    faint = 4 * (jnp.sqrt(flat_limit * abs(point.cost)) + point.offset) * len(here) ** 0.5
+    moving = jnp.sum(jnp.linalg.svd(along, compute_uv=False) > faint)
+    return jnp.sum(~model.is_flat) + moving < rank
