@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import optax
 import pandas as pd
@@ -5,6 +7,7 @@ import pytest
 import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn import config_context
 from sklearn import linear_model as theirs
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, GroupKFold, TimeSeriesSplit
@@ -100,6 +103,39 @@ def test_groups_reach_the_splitter():
     mine = ours.RidgeCV(cv=GroupKFold(5)).fit(X, y, groups=groups)
     other = theirs.RidgeCV(cv=GroupKFold(5).split(X, y, groups)).fit(X, y)
     assert_alike(mine, other, X, "alpha_", "best_score_")
+
+
+def test_a_scorer_that_takes_no_weights():
+    X, y, weights = problem()
+
+    def scorer(estimator, X, y):
+        return -np.mean(abs(estimator.predict(X) - y))
+
+    with warnings.catch_warnings(action="ignore"):
+        mine, other = (
+            module.RidgeCV(ALPHAS, cv=3, scoring=scorer).fit(X, y, weights)
+            for module in (ours, theirs)
+        )
+    assert (mine.alpha_, mine.best_score_) == pytest.approx((other.alpha_, other.best_score_))
+
+
+def test_splits_as_masks():
+    X, y, _ = problem()
+    splits = [(np.arange(40) % 3 != k, np.arange(40) % 3 == k) for k in range(3)]
+    mine, other = (module.RidgeCV(ALPHAS, cv=splits).fit(X, y) for module in (ours, theirs))
+    assert (mine.alpha_, mine.best_score_) == pytest.approx((other.alpha_, other.best_score_))
+
+
+def test_groups_are_routed_through_a_pipeline():
+    X, y, _ = problem()
+    with config_context(enable_metadata_routing=True):
+        mine, other = (
+            make_pipeline(module.RidgeCV(ALPHAS, cv=GroupKFold(3))).fit(
+                X, y, groups=np.arange(40) % 5
+            )[-1]
+            for module in (ours, theirs)
+        )
+    assert (mine.alpha_, mine.best_score_) == pytest.approx((other.alpha_, other.best_score_))
 
 
 def test_sparse_and_float32_input():

@@ -170,7 +170,14 @@ def _remedy(problem: Problem, arguments: Namespace, status: Status) -> str:
             "If the features separate the classes, there is no minimum without a penalty: "
             "pass --lam 1. Otherwise raise --max-steps."
         )
+    if arguments.optimizer == "lbfgs":  # its line search sets the steps
+        stalled = "Add a penalty with --lam, or pass --steps."
+        return (
+            stalled
+            if status is Status.STALLED
+            else "Raise --max-steps, or add a penalty with --lam."
+        )
     if status is Status.STALLED:
-        return f"It may be bouncing around the minimum: lower {flag}, or pass --steps."
-    others = ", or pass --optimizer lbfgs" * (arguments.optimizer != "lbfgs")
-    return f"Raise --max-steps or {flag}, add a penalty with --lam{others}."
+        instead = " in place of --max-steps" * bool(arguments.max_steps)
+        return f"It may be bouncing around the minimum: lower {flag}, or pass --steps{instead}."
+    return f"Raise --max-steps or {flag}, add a penalty with --lam, or pass --optimizer lbfgs."

@@ -71,7 +71,7 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
         ) from error
     # Every cache would keep alive the arrays that a `jit` has closed over.
     whole, constants = inlined(closed.jaxpr, closed.consts, _embeds_arrays)
-    jaxpr, literals = _open(whole)
+    jaxpr, literals = _open(whole, len(constants))
     output = jax.tree.structure(shapes)
     program = _programs((structure(jaxpr), output)).setdefault("only", Program(jaxpr, output))
     # While JAX's own conversion of a NumPy array lives, JAX reuses it, even if the array changes.
@@ -85,9 +85,11 @@ def _programs(key: Hashable) -> dict[str, Program]:
 
 
 def inlined(jaxpr: Jaxpr, constants: Any, wanted: Callable[[JaxprEqn], bool]) -> tuple[Jaxpr, Any]:
-    """The jaxpr with the body of each `jit` that is `wanted` in its place, and its constants."""
+    """The jaxpr with the body of each `jit` that is `wanted` in its place, and its constants,
+    which are its leading inputs.
+    """
     if not any(map(wanted, jaxpr.eqns)):
-        return jaxpr, constants
+        return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), constants
     hoisted, eqns = dict(zip(jaxpr.constvars, constants, strict=True)), []
 
     def inline(body: Jaxpr, atoms: dict[Any, Any]) -> list[Any]:
@@ -109,7 +111,10 @@ def inlined(jaxpr: Jaxpr, constants: Any, wanted: Callable[[JaxprEqn], bool]) ->
         return [*map(read, body.outvars)]
 
     results = inline(jaxpr, {v: v for v in (*jaxpr.constvars, *jaxpr.invars)})
-    return jaxpr.replace(constvars=[*hoisted], eqns=eqns, outvars=results), [*hoisted.values()]
+    inputs = [*hoisted, *jaxpr.invars]
+    return jaxpr.replace(constvars=[], invars=inputs, eqns=eqns, outvars=results), [
+        *hoisted.values()
+    ]
 
 
 def _embeds_arrays(eqn: JaxprEqn) -> bool:
@@ -117,8 +122,8 @@ def _embeds_arrays(eqn: JaxprEqn) -> bool:
     return called is not None and bool(called.consts or any(map(_embeds_arrays, called.eqns)))
 
 
-def _open(jaxpr: Jaxpr) -> tuple[Jaxpr, tuple[np.ndarray, ...]]:
-    """The jaxpr with its constants and float literals as leading inputs, and those literals."""
+def _open(jaxpr: Jaxpr, constants: int) -> tuple[Jaxpr, tuple[np.ndarray, ...]]:
+    """The jaxpr with its float literals as inputs after its constants, and those literals."""
     found: dict[Any, list[tuple[Var, Any]]] = {}
 
     def lift(atom: Any) -> Any:
@@ -137,9 +142,9 @@ def _open(jaxpr: Jaxpr) -> tuple[Jaxpr, tuple[np.ndarray, ...]]:
         for eqn in jaxpr.eqns
     ]
     lifted = [variable for pairs in found.values() for variable, _ in pairs]
-    inputs = [*jaxpr.constvars, *lifted, *jaxpr.invars]
+    inputs = [*jaxpr.invars[:constants], *lifted, *jaxpr.invars[constants:]]
     literals = tuple(np.array([v for _, v in pairs], dtype) for dtype, pairs in found.items())
-    return jaxpr.replace(constvars=[], invars=inputs, eqns=eqns), literals
+    return jaxpr.replace(invars=inputs, eqns=eqns), literals
 
 
 def structure(jaxpr: Jaxpr, rules: bool = True) -> Hashable:
@@ -154,7 +159,8 @@ def structure(jaxpr: Jaxpr, rules: bool = True) -> Hashable:
     for eqn in jaxpr.eqns:
         key.append((eqn.primitive, _parameters(eqn, jaxpr, rules), *map(name, eqn.invars)))
         # An equation keeps the random number generator of the trace that made it.
-        if not getattr(eqn.ctx, "threefry_partitionable", True):
+        draws = eqn.primitive.name in ("random_bits", "random_split")
+        if draws and not jax.config.values["jax_threefry_partitionable"]:
             key.append("legacy threefry")
         for variable in eqn.outvars:
             numbers[variable] = len(numbers)

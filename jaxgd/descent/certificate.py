@@ -133,6 +133,9 @@ def certify(problem: Problem, lane: Lane, tol: Any, probes: bool = True) -> Find
     # So far out that rounding undoes all that the run gained, a point is as good as at infinity.
     blur = norm(rows.scaled(rounding_units(params) * travel)) ** 2
     lost = blur > jnp.maximum(costs[-1] - cost, 0) + eps * abs(cost)
+    # The last rounding units are excused only once the run has stopped gaining by them.
+    halves = (costs[0] >= 0) & (costs[0] < cost / 2) & ~error.any()
+    goes_on |= halves & (watch.improved == lane.motion.step) & watch.excursion.any()
     near = ((distance <= 1) | rounded) & (model.top > 0) & ~(slides.any() | goes_on | lost)
 
     # Towards an asymptote or an inflection, the slope shrinks but never turns.
@@ -149,7 +152,9 @@ def certify(problem: Problem, lane: Lane, tol: Any, probes: bool = True) -> Find
 
     def escapes() -> jax.Array:
         fall = costs[-1] - cost
-        point = plateaus.Point(w, origin, cost, fall, uphill, whole_decrement, offset, noise, eps, tol)
+        point = plateaus.Point(
+            w, origin, cost, fall, uphill, whole_decrement, offset, noise, eps, tol
+        )
         return plateaus.escapes(land, model, point, rows.empty | pinned, receding)
 
     no, distance = jnp.bool_(False), jnp.where(slides.any(), jnp.inf, distance)

@@ -76,7 +76,7 @@ class Dense(NamedTuple):
     def is_spurious(self, i: Any, trial: jax.Array, gradient_change: jax.Array) -> jax.Array:
         foretold = self.values[i] * norm(self.rows.scaled(trial))
         found = self.rows.unscaled(gradient_change) @ self.vectors[:, i]
-        return trial.any() & ~(abs(found - foretold) <= abs(foretold))
+        return trial.any() & ~(abs(found - foretold) <= foretold / 2)
 
     def may_be_flat(self) -> jax.Array:
         return self.is_flat.any()

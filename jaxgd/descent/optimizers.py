@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd.core.inputs import keywords, open_keywords
+from jaxgd.core.inputs import home_module, keywords, open_keywords
 from jaxgd.core.jaxprs import equations, propagate
 from jaxgd.core.precision import lenient
 from jaxgd.core.recipes import once
@@ -40,9 +40,13 @@ def takes_rate(optimizer: Any) -> bool:
 
 
 def needs_rate(optimizer: Any) -> bool:
-    """Whether it is a function whose `learning_rate` has no default."""
-    taker = keywords(optimizer, 0).get("learning_rate") if callable(optimizer) else None
-    return taker is not None and taker.default is taker.empty
+    """Whether it is a function whose `learning_rate` has no default, or none that descends."""
+    takers = keywords(optimizer, 0) if callable(optimizer) else {}
+    if (taker := takers.get("learning_rate")) is None:
+        return False
+    # With no rate, optax leaves out the change of sign too. Only its L-BFGS makes up for that.
+    climbs = home_module(optimizer).startswith("optax.") and "linesearch" not in takers
+    return taker.default is taker.empty or (taker.default is None and climbs)
 
 
 def stage_optimizer(

@@ -22,7 +22,7 @@ _ROUNDINGS = 16  # by which two costs must differ
 _BACK = np.r_[2.0 ** -np.arange(10, 3, -2), np.arange(1, 8) / 8, 1 - 2.0 ** -np.arange(4, 11, 2), 1]
 _SIZES, _TRIES = 10.0 ** np.arange(-6, 7), 12
 _NEARBY = 0.011
-_ON_THE_WAY = np.array([0, 1e-3, 0.05, 0.5])  # shares of the travel
+_ON_THE_WAY = np.array([-8, -2, -0.5, 0, 1e-3, 0.05, 0.5])  # shares of the travel
 
 
 class Point(NamedTuple):
@@ -68,7 +68,8 @@ def escapes(
     straight, level = _along_lines(land, model, point, drift, direction, piecewise)
     if isinstance(model, Dense) and not piecewise:
         # A cost that has fallen to nothing can go no lower, and may have a whole surface of minima.
-        exact = abs(point.cost) <= 4 * point.decrement**2 + _ROUNDINGS * point.eps * point.fall
+        left = jnp.minimum(4 * point.decrement**2, point.tol * point.fall)
+        exact = abs(point.cost) <= left + _ROUNDINGS * point.eps * point.fall
         found |= ~level & ~exact & _has_lost_rank(land, model, point)
     return found | straight
 
@@ -124,7 +125,7 @@ def _along_parameters(
 def _along_lines(
     land: Landscape, model: Model, point: Point, drift: Any, direction: Any, piecewise: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Whether the point escapes, and whether the cost is level all the way back along `drift`.
+    """Whether the point escapes, and whether the cost is level along both lines.
 
     `drift` is the flat part of the run's travel, and `direction` some flat direction.
     """
@@ -141,18 +142,18 @@ def _along_lines(
         return land.value(w + move) - point.cost, point.margin(length)
 
     changes, margins = lax.map(change, (on_drift, on_direction))
-    onward, back, halfway = changes[:3]
+    onward, back = changes[:2]
     rises = ~(back <= margins[1])
     shelf = rises & (onward < back / 1e3)
     if piecewise:  # past a kink, as where a hinge loss reaches zero, the cost can be truly flat
         shelf &= abs(point.cost) > point.tol * back
-    spread = jnp.maximum(abs(back), abs(halfway)) + margins[1]
-    level = spread <= 1e-3 * jnp.minimum(abs(point.cost), point.fall)
+    resolved = margins[1] <= 1e-3 * jnp.minimum(abs(point.cost), point.fall)
+    level = resolved & (abs(changes) <= margins).all()
     return shelf | (changes < -margins).any(), level
 
 
 def _has_lost_rank(land: Landscape, model: Dense, point: Point) -> jax.Array:
-    """Whether the rows determine fewer combinations of the parameters here than on the way.
+    """Whether the rows determine fewer combinations of the parameters here than elsewhere.
 
     A symmetry leaves as many undetermined everywhere. A plateau or an asymptote leaves more.
     """
@@ -171,12 +172,17 @@ def _has_lost_rank(land: Landscape, model: Dense, point: Point) -> jax.Array:
 
         def combine(i: jax.Array) -> jax.Array:
             signs = random_like(jnp.zeros(ones.size, w.dtype), i).reshape(ones.shape)
-            return jax.jvp(gradient, (ones,), (signs.astype(ones.dtype),))[1]
+            # Weights of one could leave a function of the sum at its own minimum, with no slope.
+            signs = signs.astype(ones.dtype)
+            return jax.jvp(gradient, (ones + signs / 4,), (signs,))[1]
 
         return jnp.where(rows.idle, 0, lax.map(combine, jnp.arange(w.size + 8)))
 
     shares = _ON_THE_WAY.astype(w.dtype)[:, None] * abs(random_like(w, 0))[None]
-    places = jnp.concatenate([point.origin[None] + shares * (w - point.origin)[None], w[None]])
+    on_the_way = point.origin[None] + shares * (w - point.origin)[None]
+    # The start may be on the plateau too, so some parameters are also made larger.
+    enlarged = jnp.where(np.arange(w.size)[None] % 4 == np.arange(4)[:, None], 3 * w[None], w[None])
+    places = jnp.concatenate([on_the_way, enlarged, w[None]])
     *before, here = lax.map(lambda v: sketch(land.allowed(v)), places)
 
     lengths = jax.vmap(jax.vmap(norm, 1))(before := jnp.stack(before))[:, None]

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from jaxgd.linalg.backend import EPS, Array, divide, namespace, squares
+from jaxgd.linalg.roots import merge
 from jaxgd.linalg.rows import Rows, Term, dispatched
-from jaxgd.linalg.svd import SVD
+from jaxgd.linalg.svd import SVD, factorise
 from jaxgd.linalg.validation import fold_errors, fold_roots, in_pieces
 
 _REFIT_BUDGET = 2**28  # in units of m² d
@@ -40,13 +41,22 @@ def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
     # Outliers have the smallest margins. Past them come rows that alone use some column, which
     # the formula gets right, and which can be too many to refit.
     d, m = svd.basis.shape
-    most = max(8, _REFIT_BUDGET // (m * m * d + 2**18))
-    worst = np.argsort(trust)[: min(most, np.count_nonzero(trust < 1))]
-    others, raw = np.delete(np.arange(rows.n), worst), replace(rows, origin=None)
+    most, raw = max(8, _REFIT_BUDGET // (m * m * d + 2**18)), replace(rows, origin=None)
+    worst = np.argsort(trust)[: np.count_nonzero(trust < 1)]
+    if len(worst) > most and _each_adds_rank(raw, worst[most:], svd):
+        worst = worst[:most]
+    others = np.delete(np.arange(rows.n), worst)
     held, rest = fold_roots(raw, worst[:, None]), fold_roots(raw, [others])
     refitted = fold_errors(held, lams, rows.intercept, True, rest) if held else 0
     refitted = refitted / float(svd.centre.weight)
     return refitted + (by_formula(rows.subset(others)) if rest else np.zeros_like(errors))
+
+
+def _each_adds_rank(rows: Rows, some: np.ndarray, svd: SVD) -> bool:
+    """Whether these rows have a leverage of exactly one, unlike outliers."""
+    rest = fold_roots(rows, [np.delete(np.arange(rows.n), some)])
+    left = factorise(merge(rest, rows.intercept, True), True)
+    return np.count_nonzero(svd.values) - np.count_nonzero(left.values) >= len(some)
 
 
 @dispatched

@@ -169,7 +169,21 @@ def test_a_run_that_fails_says_what_to_change(jaxgd, raw):
     limit = 2 / np.linalg.eigvalsh(Z.T @ Z / len(Z))[-1]
     message = jaxgd("fit", raw, "--target=y", "--lam=0", "--learning-rate=5").message
     assert re.search(f"diverged.*--learning-rate.*{limit:.6g}", message)
-    assert "--max-steps" in jaxgd("fit", raw, "--target=y", "--rate=1e-6").message
+    assert jaxgd("fit", raw, "--target=y", "--lam=0", f"--learning-rate={0.9 * limit}").code == 0
+    slow = "fit", raw, "--target=y", "--max-steps=100"
+    assert re.search("--max-steps.*--optimizer lbfgs", jaxgd(*slow).message)
+    assert jaxgd(*slow, "--optimizer=lbfgs").code == jaxgd(*slow, "--max-steps=9999").code == 0
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_a_constant_column_converges(jaxgd, raw, loss):
+    frame = pd.read_csv(raw)[["x0", "x1", "y"]]
+    frame["y"] = (frame.y > 1e7) * 1 if loss == "logistic" else frame.y
+    models = []
+    for columns in (frame, frame.assign(same=7.0)):
+        columns.to_csv(raw, index=False)
+        models.append(jaxgd("fit", raw, "--target=y", "--lam=0", "--loss", loss, "--json").model)
+    assert models[1] == pytest.approx(models[0] | {"same": 0}, rel=1e-4)
 
 
 def test_logistic_on_labels_in_words_or_numbers(jaxgd, raw, monkeypatch):

@@ -3,9 +3,12 @@
 import csv
 import gzip
 import io
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -200,6 +203,15 @@ def test_parquet_with_every_kind_of_column(ridge, tmp_path):
     assert ridge(tmp_path / "t.csv").model == pytest.approx(outcome.model)
     frame.assign(x=[1, 2, np.inf, 4, 5, 6]).to_parquet(tmp_path / "t.parquet")
     assert "row 3" in ridge(tmp_path / "t.parquet").message
+
+
+def test_parquet_decimals_of_any_width(ridge, tmp_path):
+    x = [Decimal(f"{i}.25") for i in (1, -2, 3, 5, 8)]
+    for digits in (9, 38, 50):
+        kind = (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, 2)
+        table = pa.table({"x": pa.array(x, kind), "price": [2 * float(v) + 1 for v in x]})
+        pq.write_table(table, tmp_path / "t.parquet")
+        assert ridge(tmp_path / "t.parquet").model == pytest.approx({"x": 2, "intercept": 1})
 
 
 def test_files_that_are_no_tables(ridge, saved, tmp_path):

@@ -90,6 +90,7 @@ FRAME = pd.DataFrame(X, columns=[*"abcd"])
         (lambda: summarize([(FRAME, y), (FRAME[[*"bacd"]], y)]), "another order"),
         (lambda: summarize(X, y) + summarize(X, y, folds=2), "1 folds and the other 2"),
         (lambda: summarize(X, y).ridge_cv(), "no folds"),
+        (lambda: summarize(X, y, folds=10**9), "1,?000"),
     ],
 )
 def test_bad_streams_are_refused_with_the_cause(call, message):

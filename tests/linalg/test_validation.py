@@ -60,6 +60,16 @@ def test_more_rows_with_their_own_column_than_can_be_refitted(monkeypatch):
     assert_allclose(cv.errors, refits.errors, rtol=1e-9)
 
 
+@pytest.mark.parametrize("own_columns", [0, 10])
+def test_every_outlier_is_refitted_however_many(monkeypatch, own_columns):
+    monkeypatch.setattr("jaxgd.linalg.leverage._REFIT_BUDGET", 0)
+    X, y = table(60, 14)
+    X[range(12), range(12)] = 999_999_999
+    X, lams = np.c_[X, np.eye(60, own_columns)[::-1]], [1e-3, 1]
+    cv, refits = (ridge_cv(X, y, lams, folds=folds, intercept=True) for folds in (None, 60))
+    assert_allclose(cv.errors, refits.errors, rtol=1e-7)
+
+
 def test_it_agrees_with_scikit_learn():
     (X, y), lams = table(103, 7), np.geomspace(0.01, 100, 5)
     theirs = RidgeCV(lams, store_cv_results=True).fit(X, y)

@@ -135,3 +135,29 @@ def test_a_checksum_sees_any_bit_and_any_order(array, order, bit):
     assert _checksum(flipped) != _checksum(array)
     same = array[order].tobytes() == array.tobytes()
     assert (_checksum(array[order]) == _checksum(array)) == same
+
+
+def test_a_cost_that_differs_only_inside_a_callback_is_refused(tmp_path):
+    def fit(target):
+        def cost(w):
+            shape = jax.ShapeDtypeStruct((), "f")
+            return (w - jax.pure_callback(lambda: np.float32(target), shape)) ** 2
+
+        return jaxgd.minimize(cost, 0.0, learning_rate=0.5, steps=1, checkpoint=tmp_path)
+
+    assert fit(1.0).params == fit(1.0).params == 1
+    with pytest.raises(ValueError, match="in its cost"):
+        fit(2.0)
+
+
+@pytest.mark.parametrize("name", ["lr=[0.1,0.2]/run", "a*b?/{c}", "é 100%#1", "x/[y]"])
+def test_a_folder_with_any_name_reads_back(tmp_path, name):
+    fit = run(tmp_path / name)
+    with no_steps():
+        assert identical(run(tmp_path / name), fit)
+    np.testing.assert_array_equal(jaxgd.load(tmp_path / name).params["out"], fit.params["out"])
+
+
+def test_a_folder_that_could_not_be_read_is_refused_before_the_first_step(tmp_path):
+    with no_steps(), pytest.raises(ValueError, match="backslash"):
+        run(tmp_path / "a\\b")
