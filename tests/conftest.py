@@ -1,4 +1,7 @@
+import gc
 import os
+import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,6 +14,56 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+# Compiling takes most of the suite's time. Set this to 0 to test what users run, as CI also does.
+_QUICK = "JAX_DISABLE_MOST_OPTIMIZATIONS"
+if jax.default_backend() == "cpu":
+    jax.config.update(_QUICK.lower(), os.environ.setdefault(_QUICK, "1") == "1")
+gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_compiled_code():
+    """Each compile maps memory, and Linux allows a process only 65,530 mappings."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="of call, dtype and path")
+
+
+def pytest_configure(config):
+    if jax.default_backend() == "cpu" and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        # The workers, the notebooks and the manual's examples compile many of the same loops.
+        cache = tempfile.TemporaryDirectory(prefix="jaxgd-compiles-")
+        config.add_cleanup(cache.cleanup)
+        shared = {
+            "compilation_cache_dir": cache.name,
+            "persistent_cache_min_compile_time_secs": 0.1,
+        }
+        for name, value in shared.items():
+            os.environ[f"JAX_{name.upper()}"] = str(value)
+            jax.config.update(f"jax_{name}", value)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each combination of the `run`, `dtype` and `fast` fixtures compiles anew. Half of them still
+    have each value, and of all three, each pair of values.
+    """
+
+    def is_kept(item):
+        chosen = getattr(getattr(item, "callspec", None), "params", {})
+        others = [chosen.get("run") == "sweep", chosen.get("dtype") is np.float64]
+        return "run" not in chosen or sum([*others, chosen.get("fast") is False]) % 2 == 0
+
+    if not config.getoption("--all-combinations"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+        items[:] = filter(is_kept, items)
 
 
 def pytest_runtest_setup(item):

@@ -63,6 +63,9 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}[{key!r}]", item) for key, item in items)
     elif not isinstance(value, types.ModuleType | type | logging.Logger):
         yield from ((f"{name}.{k}", v) for k, v in getattr(value, "__dict__", {}).items())
-        methods = (item for kind in type(value).__mro__ for item in vars(kind).items())
+        kinds = type(value).__mro__
+        slots = (k for kind in kinds for k in vars(kind).get("__slots__", ()) if k[0] != "_")
+        yield from ((f"{name}.{k}", getattr(value, k, None)) for k in slots)
+        methods = (item for kind in kinds for item in vars(kind).items())
         own = ((k, v) for k, v in methods if isinstance(v, types.FunctionType))
         yield from ((f"{name}.{k}", v) for k, v in own if not is_installed(v))

@@ -63,7 +63,8 @@ def escapes(
     drift, direction = jax.vmap(rows.unscaled)(lax.map(model.flat_part, seeds))
     # Scaling makes much of a parameter whose effect on the cost has all but vanished.
     faded = (drift != 0) & (rows.scaled(travel) ** 2 < point.margin())
-    found = _along_parameters(land, model, point, loose, receding | faded, piecewise)
+    direction = _at_scale(model, point, direction)
+    found = _along_parameters(land, model, point, direction, loose, receding | faded, piecewise)
     drift += jnp.where(rows.empty, travel, 0)
     straight, level = _along_lines(land, model, point, drift, direction, piecewise)
     if isinstance(model, Dense) and not piecewise:
@@ -93,31 +94,56 @@ def _largest_spurious(land: Landscape, model: Dense, point: Point) -> jax.Array:
     return jnp.max(sizes, where=sizes < model.top / 100, initial=0)
 
 
+def _at_scale(model: Model, point: Point, direction: jax.Array) -> jax.Array:
+    """As long as the run's travel, or as a step that could remove the whole cost."""
+    scaled = model.rows.scaled
+    length = jnp.maximum(norm(scaled(point.w - point.origin)), jnp.sqrt(abs(point.cost)))
+    return jnp.where(direction.any(), length / norm(scaled(direction)), 0) * direction
+
+
 def _along_parameters(
-    land: Landscape, model: Model, point: Point, loose: Any, receding: Any, piecewise: bool
+    land: Landscape,
+    model: Model,
+    point: Point,
+    direction: jax.Array,
+    loose: Any,
+    receding: Any,
+    piecewise: bool,
 ) -> jax.Array:
-    w, origin = point.w, point.origin
+    w, origin, scaled = point.w, point.origin, model.rows.scaled
     own = jnp.maximum(abs(w), abs(w - origin))
     shares, sizes = jnp.asarray(_BACK, w.dtype), jnp.asarray(np.repeat(_SIZES, _TRIES), w.dtype)
+
+    def aside(i: jax.Array) -> jax.Array:
+        if not isinstance(model, Dense):  # another would take another solve
+            return direction * (1 - i % 4 // 2 * 2).astype(w.dtype)
+        return _at_scale(
+            model, point, model.rows.unscaled(model.flat_part(random_like(w, 1000 + i)))
+        )
 
     def change(i: jax.Array) -> jax.Array:
         """First on the way back to the start, and then at random, since units are unknown."""
         share, size = shares.at[i].get(mode="clip"), sizes.at[i - len(shares)].get(mode="clip")
         back = jnp.where(loose | receding, (1 - share) * w + share * origin, w)
         # A dead ReLU unit is at a true minimum, although reviving it may lower the cost.
-        reach = own * (jnp.minimum(size, _NEARBY) if piecewise else size)
-        nudged = w + jnp.where(loose, jnp.where(w == 0, size, reach) * random_like(w, i), 0)
-        return land.value(jnp.where(i < len(shares), back, nudged)) - point.cost
+        reach = jnp.minimum(size, _NEARBY) if piecewise else size
+        nudged = w + jnp.where(loose, jnp.where(w == 0, size, own * reach) * random_like(w, i), 0)
+        # A product of several parameters falls only if all of them move.
+        move = jnp.where((i >= len(shares)) & (i % 2 == 1), jnp.minimum(reach, 1) * aside(i), 0)
+        # Only a parameter that the cost does follow can stir up the rounding errors of the others.
+        length = (receding.any() | move.any()) * norm(scaled(w)) + norm(scaled(move))
+        value = land.value(jnp.where(i < len(shares), back, nudged + move))
+        return jnp.stack([value - point.cost, point.margin(length)])
 
-    def note(i: jax.Array, changes: jax.Array) -> jax.Array:
-        return changes.at[i].set(change(i))
+    def note(i: jax.Array, noted: jax.Array) -> jax.Array:
+        return noted.at[i].set(change(i))
 
-    count = jnp.where(loose.any(), len(sizes), 0) + len(shares)
-    changes = lax.fori_loop(0, count, note, jnp.zeros(len(shares) + len(sizes), w.dtype))
-    # Only a parameter that the cost does follow can stir up the rounding errors of the others.
-    lower = changes < -point.margin(receding.any() * norm(model.rows.scaled(w)))
+    count = jnp.where(loose.any() | direction.any(), len(sizes), 0) + len(shares)
+    blank = jnp.zeros((len(shares) + len(sizes), 2), w.dtype)
+    changes, margins = lax.fori_loop(0, count, note, blank).T
+    lower = changes < -margins
     # The way back rises far more steeply than the curvature here foretells.
-    foretold = jnp.sum(abs(model.rows.scaled(jnp.where(receding, w - origin, 0)))) ** 2
+    foretold = jnp.sum(abs(scaled(jnp.where(receding, w - origin, 0)))) ** 2
     slid = ~(changes[len(shares) - 1] <= point.margin() + 100 * foretold)
     return lower.any() | (slid & (not piecewise))
 
@@ -131,10 +157,8 @@ def _along_lines(
     """
     w, scaled = point.w, model.rows.scaled
     sizes = jnp.asarray(np.r_[_SIZES[3:7], -_SIZES[3:7]], w.dtype)
-    unit = jnp.maximum(norm(scaled(w - point.origin)), jnp.sqrt(abs(point.cost)))
-    unit = jnp.where(direction.any(), unit / norm(scaled(direction)), 0)
     on_drift = jnp.concatenate([jnp.array([1, -1, -0.5], w.dtype), 0 * sizes])
-    on_direction = jnp.concatenate([jnp.zeros(3, w.dtype), unit * sizes])
+    on_direction = jnp.concatenate([jnp.zeros(3, w.dtype), sizes])
 
     def change(shares: Any) -> tuple[jax.Array, jax.Array]:
         move = shares[0] * drift + shares[1] * direction

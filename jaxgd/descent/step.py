@@ -24,7 +24,10 @@ def first_point(task: Task, params: Any, state: Any, settings: Settings) -> Poin
     if task.problem.project is not None and state is None:
         params = task.problem.project(params)
     if state is None:
-        state = task.optimizer.init(params, settings)
+        # A weakly typed leaf would change its type in the first step, and compile the loop twice.
+        state = jax.tree.map(
+            lambda s: jnp.array(s, jnp.result_type(s)), task.optimizer.init(params, settings)
+        )
     residue = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.promote_types(w.dtype, "f")), params)
     return Point(params, state, residue if task.compensated else None)
 

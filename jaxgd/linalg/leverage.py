@@ -56,7 +56,7 @@ def _each_adds_rank(rows: Rows, some: np.ndarray, svd: SVD) -> bool:
     """Whether these rows have a leverage of exactly one, unlike outliers."""
     rest = fold_roots(rows, [np.delete(np.arange(rows.n), some)])
     left = factorise(merge(rest, rows.intercept, True), True)
-    return np.count_nonzero(svd.values) - np.count_nonzero(left.values) >= len(some)
+    return bool(np.count_nonzero(svd.values) - np.count_nonzero(left.values) >= len(some))
 
 
 @dispatched

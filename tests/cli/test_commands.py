@@ -170,7 +170,7 @@ def test_a_run_that_fails_says_what_to_change(jaxgd, raw):
     message = jaxgd("fit", raw, "--target=y", "--lam=0", "--learning-rate=5").message
     assert re.search(f"diverged.*--learning-rate.*{limit:.6g}", message)
     assert jaxgd("fit", raw, "--target=y", "--lam=0", f"--learning-rate={0.9 * limit}").code == 0
-    slow = "fit", raw, "--target=y", "--max-steps=100"
+    slow = "fit", raw, "--target=y", "--max-steps=100", "--rate=0.01"
     assert re.search("--max-steps.*--optimizer lbfgs", jaxgd(*slow).message)
     assert jaxgd(*slow, "--optimizer=lbfgs").code == jaxgd(*slow, "--max-steps=9999").code == 0
 
@@ -179,11 +179,11 @@ def test_a_run_that_fails_says_what_to_change(jaxgd, raw):
 def test_a_constant_column_converges(jaxgd, raw, loss):
     frame = pd.read_csv(raw)[["x0", "x1", "y"]]
     frame["y"] = (frame.y > 1e7) * 1 if loss == "logistic" else frame.y
-    models = []
-    for columns in (frame, frame.assign(same=7.0)):
-        columns.to_csv(raw, index=False)
-        models.append(jaxgd("fit", raw, "--target=y", "--lam=0", "--loss", loss, "--json").model)
-    assert models[1] == pytest.approx(models[0] | {"same": 0}, rel=1e-4)
+    peer = Logistic(0) if loss == "logistic" else Ridge(0)
+    expected = standardised(peer, frame[["x0", "x1"]], frame.y.to_numpy())
+    frame.assign(same=7.0).to_csv(raw, index=False)
+    outcome = jaxgd("fit", raw, "--target=y", "--lam=0", "--loss", loss, "--json")
+    assert outcome.model == pytest.approx(expected | {"same": 0}, rel=1e-4)
 
 
 def test_logistic_on_labels_in_words_or_numbers(jaxgd, raw, monkeypatch):

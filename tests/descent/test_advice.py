@@ -23,7 +23,7 @@ LASSO = {"cost": least_squares, "start": Linear.zeros(3), "data": (FEATURES, TAR
 KINK = {"cost": lambda w: (w - 1) ** 2 + 3 * abs(w), "start": 1.0}
 ROOT = {"cost": lambda w: jnp.sqrt(w**2) + (w - 2) ** 2, "start": 0.0}
 WELLS = {"cost": lambda w: (w**2 - 1) ** 2, "start": 0.0}
-ZEROS = {"cost": lambda w: (jnp.prod(w) - 1) ** 2 + (w[0] - w[1]) ** 2, "start": np.zeros(3)}
+ZEROS = {"cost": lambda w: (jnp.prod(w) - 1) ** 2, "start": np.zeros(3)}
 FAST, SLOW = LINE | {"learning_rate": 0.5}, LINE | {"learning_rate": 1e-6, "max_steps": 3000}
 DECAYED = LINE | {"optimizer": optax.adamw(0.01, weight_decay=0.1)}
 FLIPS = {"cost": lambda w: w**2 / 2, "start": 1.0, "learning_rate": 2}
@@ -33,7 +33,11 @@ CASES = [
     (FAST, r"limit of ([\d.]+)\. Lower it", lambda limit: {"learning_rate": 0.99 * limit}),
     (FAST, 'pass learning_rate="auto"', {"learning_rate": "auto"}),
     (FAST | {"steps": 9}, 'pass learning_rate="auto"', {"learning_rate": "auto"}),
-    (FAST | {"steps": 99, "batch_size": 1}, "Lower it. The smaller", {"learning_rate": 0.05}),
+    (
+        FAST | {"steps": 99, "batch_size": 1, "learning_rate": 1},
+        "Lower it. The smaller",
+        {"learning_rate": 0.05},
+    ),
     (
         LINE | {"optimizer": optax.sgd(2, 0.5)},
         "Lower the learning",
