@@ -73,7 +73,7 @@ def test_parameters_have_scikit_learns_names_and_defaults(mine, other):
 def test_ridge_and_leave_one_out_match(n, targets, intercept, weighted, seed):
     X, y, weights = problem(n, 6, targets, seed)
     data = X, y, weights if weighted else None
-    alpha = [1, 5, 20] if targets == (3,) else 2.0
+    alpha = np.array([1, 5, 20]) if targets == (3,) else 2.0
     a, b = (library.Ridge(alpha, fit_intercept=intercept).fit(*data) for library in (ours, theirs))
     assert_alike(a, b, X)
     options = {"fit_intercept": intercept, "alpha_per_target": targets == (3,) and seed % 2 == 1}
