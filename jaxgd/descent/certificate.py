@@ -147,7 +147,9 @@ def certify(problem: Problem, lane: Lane, tol: Any, probes: bool = True) -> Find
     def holds() -> tuple[jax.Array, jax.Array]:
         upward, flat = model.curves_up(tol), model.may_be_flat() | (pinned | receding).any()
         if isinstance(model, newton.Dense):
-            flat |= model.is_spurious(softest, trial, aside - uphill)
+            flat |= model.is_spurious(
+                softest, trial, aside - uphill, costs[-2] - cost - tol * abs(cost)
+            )
         return upward, upward & flat
 
     def escapes() -> jax.Array:

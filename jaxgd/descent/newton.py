@@ -73,10 +73,13 @@ class Dense(NamedTuple):
         length = 4 * jnp.maximum(offset / jnp.sqrt(value), noise / value)
         return self.rows.unscaled(jnp.where(self.is_flat[i], 0, length) * self.vectors[:, i])
 
-    def is_spurious(self, i: Any, trial: jax.Array, gradient_change: jax.Array) -> jax.Array:
-        foretold = self.values[i] * norm(self.rows.scaled(trial))
+    def is_spurious(self, i: Any, trial: jax.Array, gradient_change: Any, rise: Any) -> jax.Array:
+        """Whether the slope, or the cost's `rise` beyond doubt, contradicts the eigenvalue."""
+        length = norm(self.rows.scaled(trial))
+        foretold = self.values[i] * length
         found = self.rows.unscaled(gradient_change) @ self.vectors[:, i]
-        return trial.any() & ~(abs(found - foretold) <= foretold / 2)
+        holds = (abs(found - foretold) <= foretold / 2) & (rise <= 4 * foretold * length)
+        return trial.any() & ~holds
 
     def may_be_flat(self) -> jax.Array:
         return self.is_flat.any()

@@ -62,7 +62,7 @@ def escapes(
     seeds = jnp.stack([rows.scaled(travel), random_like(travel, 0)])
     drift, direction = jax.vmap(rows.unscaled)(lax.map(model.flat_part, seeds))
     # Scaling makes much of a parameter whose effect on the cost has all but vanished.
-    faded = (drift != 0) & (rows.scaled(travel) ** 2 < point.margin())
+    faded = ((drift != 0) & (rows.scaled(travel) ** 2 < point.margin())) | rows.cancelled
     direction = _at_scale(model, point, direction)
     found = _along_parameters(land, model, point, direction, loose, receding | faded, piecewise)
     drift += jnp.where(rows.empty, travel, 0)
@@ -87,8 +87,10 @@ def _largest_spurious(land: Landscape, model: Dense, point: Point) -> jax.Array:
     def size_if_spurious(i: jax.Array) -> jax.Array:
         trial = model.trial(i, point.offset, point.noise)
         v = land.allowed(point.w + trial)
-        change = land.pull(v, land.gradient(v))[0] - point.uphill
-        return jnp.where(model.is_spurious(i, trial, change), abs(model.values[i]), 0)
+        value, gradient = land.value_and_gradient(v, jnp.ones(()))
+        change = land.pull(v, gradient)[0] - point.uphill
+        rise = value - point.cost - point.tol * abs(point.cost)
+        return jnp.where(model.is_spurious(i, trial, change, rise), abs(model.values[i]), 0)
 
     sizes = lax.map(size_if_spurious, jnp.arange(point.w.size))
     return jnp.max(sizes, where=sizes < model.top / 100, initial=0)
@@ -144,7 +146,7 @@ def _along_parameters(
     lower = changes < -margins
     # The way back rises far more steeply than the curvature here foretells.
     foretold = jnp.sum(abs(scaled(jnp.where(receding, w - origin, 0)))) ** 2
-    slid = ~(changes[len(shares) - 1] <= point.margin() + 100 * foretold)
+    slid = ~(changes[len(shares) - 1] <= margins[len(shares) - 1] + 100 * foretold)
     return lower.any() | (slid & (not piecewise))
 
 

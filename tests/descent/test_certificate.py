@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression
 
 import jaxgd
-from benchmarks import curve_fits
+from benchmarks import curve_fits, nist_nonlinear
 from benchmarks.datasets import standardise
 from jaxgd import Linear, Status
 from jaxgd.costs import least_squares, logistic
@@ -88,6 +88,7 @@ def test_a_decay_converges_only_at_its_minimum(float64):
 @example(1706)
 @example(395)
 @example(1119)
+@example(20369)
 def test_a_curve_fit_that_converges_is_at_scipys_minimum(dtype, seed):
     problem = curve_fits.draw(seed, dtype)
     fit = problem.fit()
@@ -97,6 +98,12 @@ def test_a_curve_fit_that_converges_is_at_scipys_minimum(dtype, seed):
 def test_most_curve_fits_converge(dtype):
     fits = [curve_fits.draw(seed, dtype).fit() for seed in range(40)]
     assert sum(fit.status is Status.CONVERGED for fit in fits) >= 30
+
+
+def test_a_parameter_that_has_run_off_to_1e68_is_not_converged(data, float64):
+    problem = nist_nonlinear.load("MGH10")
+    params, converged, _ = nist_nonlinear.with_jaxgd(problem, problem.starts[0])
+    assert not converged or problem.digits(params) > 4
 
 
 def relu_network(p, X, y):
@@ -163,9 +170,15 @@ def amplitude_twice(w, X, y):
     return jnp.mean((w[0] * jnp.exp(w[1] + w[2] * X[:, 0]) - y) ** 2)
 
 
-def factorisation(w, X, y, decay=0.0):
+def factorisation(w, X, y, decay):
     U, V = w[:8], w[8:]
     return jnp.sum((U @ V.T - X[:16].reshape(8, 6)) ** 2) + decay * jnp.sum(w**2)
+
+
+def centred(w, X, y):
+    """The bias has no effect, but for rounding error."""
+    hidden = X @ w[1:] + w[0]
+    return jnp.mean(jnp.logaddexp(r := hidden - hidden.mean() - y, -r))
 
 
 def subspace(W, X, y):
@@ -179,10 +192,11 @@ def ring(w, X, y):
 SYMMETRIC = {
     "softmax": (softmax_regression, (3, 3)),
     "collinear": (collinear, (4,)),
+    "centred": (centred, (4,)),
     "product": (product, (4,)),
     "normalised": (normalised, (3,)),
     "amplitude twice": (amplitude_twice, (3,)),
-    "factorisation": (factorisation, (14, 2)),
+    "factorisation": (functools.partial(factorisation, decay=0.0), (14, 2)),
     "factorisation with decay": (functools.partial(factorisation, decay=0.01), (14, 2)),
     "subspace": (subspace, (3, 2)),
     "ring": (ring, (3,)),
