@@ -20,6 +20,7 @@ from jaxgd.linalg.spectrum import decompose
 
 _OVERHEAD = 5e6  # the operations that the host's share of one reduction is worth
 _MOST_ENTRIES = 2**27
+_WELL_CONDITIONED = 1e3
 
 
 @lenient()
@@ -54,7 +55,8 @@ def reduced(
             return None
         if reductions[-1] is None:
             return None
-    data = tuple(map(np.stack, zip(*reductions, strict=True)))
+    # It has the terms that all of them have.
+    data = tuple(map(np.stack, zip(*reductions, strict=False)))
     settings = {**settings, "variant": variants.astype(np.int32).ravel()}
     arguments = like, data, {name: values[0] for name, values in settings.items()}, np.int32(0)
     leaves, structure = jax.tree.flatten(arguments)
@@ -66,6 +68,7 @@ def _as_squares(reduction: Reduction, start: np.ndarray, cost_dtype: Any) -> Any
     """The terms of `minimum + ‖(w - center) root + offset‖² / 2`, or None if they lose digits.
 
     A sum of squares has the square root of the rounding error of `eᵀHe`, and is never negative.
+    Where the Hessian is well conditioned, it and the slope at the center come last.
     """
     hessian, center, minimum, rank = reduction
     spectrum, dtype = decompose(hessian, 0.0), start.dtype
@@ -89,7 +92,10 @@ def _as_squares(reduction: Reduction, start: np.ndarray, cost_dtype: Any) -> Any
         return None
     rounded = center.astype(dtype)
     offset = (rounded - center) @ root
-    return root.astype(dtype), rounded, offset.astype(dtype), np.array(minimum, cost_dtype)
+    terms = np.array(minimum, cost_dtype), rounded, root.astype(dtype), offset.astype(dtype)
+    if values[0] * _WELL_CONDITIONED <= values[-1]:
+        return terms
+    return *terms, hessian.astype(dtype), (root @ offset).astype(dtype)
 
 
 @functools.lru_cache(maxsize=64)
@@ -102,6 +108,22 @@ def _staged(structure: Any, leaves: tuple[Any, ...]) -> Staged:
 def _reduced_cost(params: Any, data: Any, settings: Any, step: Any) -> tuple[jax.Array, Any]:
     # With one variant the index is constant, so all lanes share one matrix product.
     variant = settings["variant"] if len(data[0]) > 1 else 0
-    root, center, offset, minimum = (part[variant] for part in data)
-    residual = (flatten(params) - center) @ root + offset
-    return minimum + ((residual * residual).sum() / 2).astype(minimum.dtype), {}
+    minimum, center, *terms = (part[variant] for part in data)
+    excess = _half_square if len(terms) == 2 else _with_one_product
+    return minimum + excess(flatten(params) - center, *terms).astype(minimum.dtype), {}
+
+
+def _half_square(error: jax.Array, root: jax.Array, offset: jax.Array, *_: jax.Array) -> jax.Array:
+    residual = error @ root + offset
+    return (residual * residual).sum() / 2
+
+
+_with_one_product = jax.custom_jvp(_half_square)
+
+
+@_with_one_product.defjvp
+def _with_one_product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The gradient through the root takes two products, and through the Hessian one."""
+    error, _, _, hessian, slope = primals
+    gradient = error @ hessian + slope
+    return _half_square(*primals), (gradient * tangents[0]).sum()
