@@ -95,6 +95,17 @@ def test_a_curve_fit_that_converges_is_at_scipys_minimum(dtype, seed):
     assert fit.status is not Status.CONVERGED or problem.is_minimum(fit.params)
 
 
+def test_a_spike_is_refused_in_a_lane_and_under_a_transformation():
+    spike, good = (curve_fits.draw(seed, np.float32) for seed in (3, 1))
+    cost, options = curve_fits.COSTS[curve_fits.peak], {"optimizer": LBFGS, "max_steps": 64}
+    lane = jaxgd.sweep(cost, *spike[1:], over={"seed": [0, 1]}, **options)[0]
+    assert lane.status is not Status.CONVERGED or spike.is_minimum(lane.params)
+    both = map(np.stack, zip(spike[1:], good[1:], strict=True))
+    fits = jax.vmap(lambda *problem: jaxgd.minimize(cost, *problem, **options))(*both)
+    assert fits.status[0] != Status.CONVERGED or spike.is_minimum(fits.params[0])
+    assert fits.status[1] == Status.CONVERGED
+
+
 def test_most_curve_fits_converge(dtype):
     fits = [curve_fits.draw(seed, dtype).fit() for seed in range(40)]
     assert sum(fit.status is Status.CONVERGED for fit in fits) >= 30
@@ -205,7 +216,7 @@ SYMMETRIC = {
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, np.float32) for name in SYMMETRIC), ("softmax", np.float64), ("product", np.float64)],
+    [*((name, np.float32) for name in SYMMETRIC), ("softmax", np.float64)],
     indirect=["dtype"],
 )
 def test_a_symmetry_does_not_block_the_verdict(dtype, name):

@@ -17,6 +17,8 @@ import jaxgd
 from benchmarks import kills
 from benchmarks.kills import identical
 from jaxgd import CheckpointWarning, Status
+from jaxgd.descent.checkpoints import records
+from tests.examples import X, Y, line
 from tests.saving import STEPS, after_each_save, chunks_of, folders_left_by_kills, no_steps
 
 run = functools.partial(kills.run_minimize, STEPS)
@@ -260,3 +262,18 @@ def test_bad_options_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="no checkpoint in"):
         jaxgd.load(tmp_path / "nothing")
     assert names(tmp_path) == ["file"]
+
+
+def test_a_save_without_the_excursions_resumes(tmp_path, monkeypatch):
+    of_loop = records.of_loop
+    run = functools.partial(jaxgd.minimize, line, (0, 0), X, Y, fast=False)
+
+    def without_them(tree):
+        return {name: leaf for name, leaf in of_loop(tree).items() if "excursion" not in name}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "of_loop", without_them)
+        whole, folders = folders_left_by_kills(run, tmp_path, 3000)
+    with pytest.warns(UserWarning, match="finished"):
+        assert 0 < jaxgd.load(folders[0]).steps < whole.steps
+    assert identical(run(checkpoint=folders[0]), whole)
