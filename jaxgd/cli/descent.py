@@ -171,12 +171,9 @@ def _remedy(problem: Problem, arguments: Namespace, status: Status) -> str:
             "pass --lam 1. Otherwise raise --max-steps."
         )
     if arguments.optimizer == "lbfgs":  # its line search sets the steps
-        stalled = "Add a penalty with --lam, or pass --steps."
-        return (
-            stalled
-            if status is Status.STALLED
-            else "Raise --max-steps, or add a penalty with --lam."
-        )
+        if status is Status.STALLED:
+            return "Add a penalty with --lam, or pass --steps."
+        return "Raise --max-steps, or add a penalty with --lam."
     if status is Status.STALLED:
         instead = " in place of --max-steps" * bool(arguments.max_steps)
         return f"It may be bouncing around the minimum: lower {flag}, or pass --steps{instead}."

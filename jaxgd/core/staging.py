@@ -112,9 +112,8 @@ def inlined(jaxpr: Jaxpr, constants: Any, wanted: Callable[[JaxprEqn], bool]) ->
 
     results = inline(jaxpr, {v: v for v in (*jaxpr.constvars, *jaxpr.invars)})
     inputs = [*hoisted, *jaxpr.invars]
-    return jaxpr.replace(constvars=[], invars=inputs, eqns=eqns, outvars=results), [
-        *hoisted.values()
-    ]
+    whole = jaxpr.replace(constvars=[], invars=inputs, eqns=eqns, outvars=results)
+    return whole, [*hoisted.values()]
 
 
 def _embeds_arrays(eqn: JaxprEqn) -> bool:
@@ -158,7 +157,7 @@ def structure(jaxpr: Jaxpr, rules: bool = True) -> Hashable:
     key: list[Hashable] = [variable.aval for variable in inputs]
     for eqn in jaxpr.eqns:
         key.append((eqn.primitive, _parameters(eqn, jaxpr, rules), *map(name, eqn.invars)))
-        # An equation keeps the random number generator of the trace that made it.
+        # This flag changes what an equation draws, and not the equation.
         draws = eqn.primitive.name in ("random_bits", "random_split")
         if draws and not jax.config.values["jax_threefry_partitionable"]:
             key.append("legacy threefry")

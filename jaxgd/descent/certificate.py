@@ -98,13 +98,8 @@ def certify(problem: Problem, lane: Lane, tol: Any, probes: bool = True) -> Find
         trial = model.trial(softest, offset, noise)
     points = jnp.stack([w - step, w - step / 16, w - 8 * step, beyond, w, w + trial, origin])
     weights = jnp.array([1, 1, 1, 1, 0.7, 1, 1], w.dtype)
-
-    def look(point: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        v = land.allowed(point[0])
-        value, gradient = land.value_and_gradient(v, point[1])
-        return value, land.pull(v, gradient)[0]
-
-    costs, (bottom, close, past, ahead, reweighted, aside, _) = lax.map(look, (points, weights))
+    costs, slopes = lax.map(lambda point: land.look(*point), (points, weights))
+    bottom, close, past, ahead, reweighted, aside, _ = slopes
 
     # Near: the Newton step is short as a whole, and in each parameter.
     error = tolerance.matters(scaled_step)

@@ -55,7 +55,7 @@ def reduced(
             return None
         if reductions[-1] is None:
             return None
-    # It has the terms that all of them have.
+    # The Hessians are kept only if every reduction has one.
     data = tuple(map(np.stack, zip(*reductions, strict=False)))
     settings = {**settings, "variant": variants.astype(np.int32).ravel()}
     arguments = like, data, {name: values[0] for name, values in settings.items()}, np.int32(0)

@@ -46,6 +46,12 @@ class Landscape(NamedTuple):
         weight = weight.astype(smooth.dtype)
         return value.astype(v.dtype), pull_back(weight)[0] / weight.astype(v.dtype)
 
+    def look(self, v: jax.Array, weight: Any) -> tuple[jax.Array, jax.Array]:
+        """The cost at the nearest allowed point, and the gradient as the constraints leave it."""
+        v = self.allowed(v)
+        value, gradient = self.value_and_gradient(v, weight)
+        return value, self.pull(v, gradient)[0]
+
     def pull(self, v: jax.Array, gradient: jax.Array) -> tuple[jax.Array, Operator]:
         return self.problem.pull(v, gradient, self.like, self.settings, self.rate)
 

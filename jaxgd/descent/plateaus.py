@@ -71,7 +71,10 @@ def escapes(
         # A cost that has fallen to nothing can go no lower, and may have a whole surface of minima.
         left = jnp.minimum(4 * point.decrement**2, point.tol * point.fall)
         exact = abs(point.cost) <= left + _ROUNDINGS * point.eps * point.fall
-        found |= ~level & ~exact & _has_lost_rank(land, model, point)
+        settled = found | straight | level | exact
+        found |= lax.cond(
+            settled, lambda: jnp.bool_(False), lambda: _has_lost_rank(land, model, point)
+        )
     return found | straight
 
 
@@ -86,9 +89,8 @@ def _cancellation(land: Landscape, model: Model, point: Point) -> jax.Array:
 def _largest_spurious(land: Landscape, model: Dense, point: Point) -> jax.Array:
     def size_if_spurious(i: jax.Array) -> jax.Array:
         trial = model.trial(i, point.offset, point.noise)
-        v = land.allowed(point.w + trial)
-        value, gradient = land.value_and_gradient(v, jnp.ones(()))
-        change = land.pull(v, gradient)[0] - point.uphill
+        value, uphill = land.look(point.w + trial, jnp.ones(()))
+        change = uphill - point.uphill
         rise = value - point.cost - point.tol * abs(point.cost)
         return jnp.where(model.is_spurious(i, trial, change, rise), abs(model.values[i]), 0)
 
