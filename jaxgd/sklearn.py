@@ -16,7 +16,7 @@ from jaxgd.core.linear import Linear
 from jaxgd.descent.minimize import minimize
 from jaxgd.descent.results import ConvergenceError
 from jaxgd.descent.status import Status
-from jaxgd.linalg.problems import Problem, penalty
+from jaxgd.linalg.data.problems import Problem, penalty
 
 require("sklearn", "sklearn")
 

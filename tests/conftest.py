@@ -101,5 +101,5 @@ def data():
 @pytest.fixture(params=[True, False], ids=["fast", "plain"])
 def fast(request, monkeypatch):
     """The value for `fast=`. With True, even a tiny quadratic is reduced, as if that paid."""
-    monkeypatch.setattr("jaxgd.descent.fastpath._OVERHEAD", -np.inf)
+    monkeypatch.setattr("jaxgd.descent.fastpaths.fastpath._OVERHEAD", -np.inf)
     return request.param

@@ -11,8 +11,8 @@ from unittest import mock
 import jax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgd.descent import driver
 from jaxgd.descent.checkpoints.folder import Folder
+from jaxgd.descent.runtime import driver
 
 STEPS = 600  # of the jobs in benchmarks.kills
 

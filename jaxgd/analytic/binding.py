@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxgd.core.inputs import as_data, declares, n_rows, with_checked_keywords
+from jaxgd.core.checks.inputs import as_data, declares, n_rows, with_checked_keywords
 
 
 def bound(cost: Callable[..., Any], data: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:

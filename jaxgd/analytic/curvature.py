@@ -9,7 +9,7 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 
 from jaxgd.analytic.binding import bound
-from jaxgd.core.inputs import as_params
+from jaxgd.core.checks.inputs import as_params
 from jaxgd.core.precision import accurate_products, lenient
 from jaxgd.core.vectors import flatten, norm, random_like, unflatten
 

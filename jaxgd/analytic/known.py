@@ -13,11 +13,11 @@ from jaxgd.analytic.binding import bound
 from jaxgd.analytic.quadratics import quadratic, refusal
 from jaxgd.analytic.reduction import Reduction, derivatives, value_and_gradient
 from jaxgd.analytic.theory import Quadratic
-from jaxgd.core.inputs import as_params, stage_plain_cost
+from jaxgd.core.checks.inputs import as_params, stage_plain_cost
 from jaxgd.core.precision import accurate_products
-from jaxgd.core.staging import Staged
+from jaxgd.core.tracing.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, norm, size, unflatten
-from jaxgd.linalg.spectrum import decompose
+from jaxgd.linalg.factorisations.spectrum import decompose
 
 _DENSE_UP_TO = 2048
 

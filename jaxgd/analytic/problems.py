@@ -13,7 +13,7 @@ from jaxgd.analytic.known import Problem, problem
 from jaxgd.core.arrays import as_array, first_non_finite
 from jaxgd.core.linear import Linear
 from jaxgd.core.vectors import unflatten
-from jaxgd.linalg.spectrum import decompose
+from jaxgd.linalg.factorisations.spectrum import decompose
 
 _MOST_NEWTON_STEPS = 100
 

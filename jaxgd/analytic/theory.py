@@ -14,7 +14,7 @@ from jaxgd.analytic.reduction import Reduction
 from jaxgd.core.display import html_record
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.vectors import unflatten
-from jaxgd.linalg.spectrum import decompose
+from jaxgd.linalg.factorisations.spectrum import decompose
 
 Method = Literal["descent", "heavy_ball", "nesterov"]
 

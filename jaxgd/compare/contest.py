@@ -16,7 +16,7 @@ from jaxgd.compare.results import Comparison, Standing
 from jaxgd.compare.tracking import hold
 from jaxgd.compare.tuning import Trial, tune
 from jaxgd.descent.minimize import minimize
-from jaxgd.descent.options import Options
+from jaxgd.descent.planning.options import Options
 
 _USUAL = (*entries.METHODS, optax.adam)
 

@@ -8,10 +8,10 @@ import numpy as np
 import optax
 
 from jaxgd.analytic import Problem, sharpness
-from jaxgd.core.inputs import keywords
+from jaxgd.core.checks.inputs import keywords
 from jaxgd.core.vectors import flatten
-from jaxgd.descent.adapters import is_ready
-from jaxgd.descent.optimizers import needs_rate
+from jaxgd.descent.planning.adapters import is_ready
+from jaxgd.descent.planning.optimizers import needs_rate
 
 _POINTS = 13
 _MOMENTA = {"momentum": 1 - np.geomspace(1, 1e-3, _POINTS)}

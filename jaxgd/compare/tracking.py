@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxgd.core.vectors import real_dtype, select
-from jaxgd.descent.adapters import Adapted, adapted, is_ready, states_in
+from jaxgd.descent.planning.adapters import Adapted, adapted, is_ready, states_in
 
 
 def hold(steps: Any, xp: Any = np) -> Any:

@@ -5,22 +5,22 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jaxgd.core.inputs import as_data, with_checked_keywords
+from jaxgd.core.checks.inputs import as_data, with_checked_keywords
 from jaxgd.core.precision import accurate_products, lenient
-from jaxgd.descent.call import Call
 from jaxgd.descent.checkpoints.keeper import carry_out
-from jaxgd.descent.columns import with_checked_columns
-from jaxgd.descent.continuing import joined, resumed
-from jaxgd.descent.devices import automatic, layout_of_run
-from jaxgd.descent.diagnosis import diagnose, voice_guards
-from jaxgd.descent.fusion import fused
-from jaxgd.descent.options import Options
-from jaxgd.descent.plan import plan
-from jaxgd.descent.progress import progress as progress_bar
+from jaxgd.descent.fastpaths.fusion import fused
+from jaxgd.descent.planning.call import Call
+from jaxgd.descent.planning.columns import with_checked_columns
+from jaxgd.descent.planning.continuing import joined, resumed
+from jaxgd.descent.planning.options import Options
+from jaxgd.descent.planning.plan import plan
 from jaxgd.descent.results import ConvergenceError, Fit, Interrupted
-from jaxgd.descent.single import Single, fit_of
+from jaxgd.descent.runtime.devices import automatic, layout_of_run
+from jaxgd.descent.runtime.progress import progress as progress_bar
+from jaxgd.descent.runtime.single import Single, fit_of
+from jaxgd.descent.runtime.transformed import run_traced
 from jaxgd.descent.status import Status, healthy
-from jaxgd.descent.transformed import run_traced
+from jaxgd.descent.verdicts.diagnosis import diagnose, voice_guards
 
 
 @accurate_products()

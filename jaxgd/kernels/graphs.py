@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jaxgd.core.jaxprs import shape
+from jaxgd.core.tracing.jaxprs import shape
 
 
 class UnsupportedError(Exception):

@@ -22,8 +22,8 @@ from jax.extend.core import (
     jaxpr_as_fun,
 )
 
-from jaxgd.core.jaxprs import CALLS, PLAIN_CALLS, shape
-from jaxgd.core.staging import Program, Staged
+from jaxgd.core.tracing.jaxprs import CALLS, PLAIN_CALLS, shape
+from jaxgd.core.tracing.staging import Program, Staged
 from jaxgd.kernels.elementwise import DTYPES, evaluate, is_elementwise
 from jaxgd.kernels.graphs import (
     UnsupportedError,

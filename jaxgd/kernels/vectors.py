@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as mg
 from jax.extend.core import JaxprEqn
 
-from jaxgd.core.jaxprs import shape
+from jaxgd.core.tracing.jaxprs import shape
 from jaxgd.kernels import mosaic
 from jaxgd.kernels.elementwise import filled
 from jaxgd.kernels.graphs import UnsupportedError, count, is_vector

@@ -19,7 +19,7 @@ from jax.extend.core import (
     jaxpr_as_fun,
 )
 
-from jaxgd.core.jaxprs import CALLS, shape
+from jaxgd.core.tracing.jaxprs import CALLS, shape
 from jaxgd.core.vectors import shapes
 from jaxgd.kernels import mosaic, vectors
 from jaxgd.kernels.elementwise import GPU_DTYPES, evaluate, is_elementwise

@@ -7,16 +7,17 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxgd.core.linear import Linear
-from jaxgd.linalg import solvers, validation
+from jaxgd.linalg import solvers
+from jaxgd.linalg.autodiff.transformations import Solver, run
 from jaxgd.linalg.backend import Array, is_traced, namespace
-from jaxgd.linalg.leverage import leave_one_out_errors
+from jaxgd.linalg.data.placement import answer_dtype, deliver, placed
+from jaxgd.linalg.data.problems import Problem, grid, penalty, split
+from jaxgd.linalg.data.sparse import narrowed
+from jaxgd.linalg.factorisations.svd import factorise_rows
+from jaxgd.linalg.held_out import validation
+from jaxgd.linalg.held_out.leverage import leave_one_out_errors
 from jaxgd.linalg.moments import recentred
-from jaxgd.linalg.placement import answer_dtype, deliver, placed
-from jaxgd.linalg.problems import Problem, grid, penalty, split
 from jaxgd.linalg.results import Layout, RidgeCV, RidgePath
-from jaxgd.linalg.sparse import narrowed
-from jaxgd.linalg.svd import factorise_rows
-from jaxgd.linalg.transformations import Solver, run
 
 _ONE = Solver(solvers.solve, solvers.solve_by_svd, is_path=False)
 _PATH = Solver(lambda *given: solvers.solve_path(*given)[0], solvers.solve_path, is_path=True)

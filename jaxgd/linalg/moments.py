@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.linalg.backend import EPS, Array, argmax, divide, namespace, squares
-from jaxgd.linalg.rows import Rows, dispatched
+from jaxgd.linalg.data.rows import Rows, dispatched
 
 _SAMPLE = 128
 

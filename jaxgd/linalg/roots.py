@@ -17,10 +17,10 @@ from jaxgd.linalg.backend import (
     squares,
     stop_unless_finite,
 )
-from jaxgd.linalg.cholesky import factor_and_solve
+from jaxgd.linalg.data.rows import Rows, dispatched
+from jaxgd.linalg.factorisations.cholesky import factor_and_solve
+from jaxgd.linalg.factorisations.spectrum import decompose
 from jaxgd.linalg.moments import Centre, Moments, about_the_mean, measure, products
-from jaxgd.linalg.rows import Rows, dispatched
-from jaxgd.linalg.spectrum import decompose
 
 SMALLEST = 1e-280  # a sum of squares below this may have lost digits to underflow
 

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxgd.linalg.backend import EPS, Array, divide, namespace, otherwise
-from jaxgd.linalg.cholesky import factor_and_solve
+from jaxgd.linalg.data.rows import Rows, dispatched
+from jaxgd.linalg.factorisations.cholesky import factor_and_solve
+from jaxgd.linalg.factorisations.refinement import Estimate, refine
+from jaxgd.linalg.factorisations.svd import SVD, carefully, factorise_rows
 from jaxgd.linalg.moments import Moments, measure, recentred
-from jaxgd.linalg.refinement import Estimate, refine
 from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
-from jaxgd.linalg.rows import Rows, dispatched
-from jaxgd.linalg.svd import SVD, carefully, factorise_rows
 
 Model = tuple[Array, Array]  # coef (..., d, k) and intercept (..., k)
 

@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxgd.core.arrays import is_table
 from jaxgd.core.linear import Linear, check_columns
-from jaxgd.linalg import solvers, validation
+from jaxgd.linalg import solvers
 from jaxgd.linalg.backend import stop_unless_finite
-from jaxgd.linalg.placement import answer_dtype, placed
-from jaxgd.linalg.problems import OUT_OF_RANGE, Problem, check_size, fold_count, grid, penalty
+from jaxgd.linalg.data.placement import answer_dtype, placed
+from jaxgd.linalg.data.problems import OUT_OF_RANGE, Problem, check_size, fold_count, grid, penalty
+from jaxgd.linalg.factorisations.svd import SVD, factorise
+from jaxgd.linalg.held_out import validation
 from jaxgd.linalg.results import Layout, RidgeCV, RidgePath
 from jaxgd.linalg.roots import Root, merge, uncentred
-from jaxgd.linalg.svd import SVD, factorise
 
 _MOST_SPARE_FOLDS = 1000  # a block may be short of rows, which other blocks then bring
 _MERGED_AT_ONCE = 8  # a merge costs d³ however few rows it adds

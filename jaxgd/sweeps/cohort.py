@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxgd.descent.checkpoints import records
 from jaxgd.descent.checkpoints.folder import Record
-from jaxgd.descent.driver import Chunk, Driver
-from jaxgd.descent.hosts import fetch
-from jaxgd.descent.loop import State
-from jaxgd.descent.outcome import Outcome
-from jaxgd.descent.plan import Plan
+from jaxgd.descent.planning.plan import Plan
+from jaxgd.descent.runtime.driver import Chunk, Driver
+from jaxgd.descent.runtime.hosts import fetch
+from jaxgd.descent.runtime.threads import side_by_side
 from jaxgd.descent.status import RUNNING, Status, healthy
-from jaxgd.descent.threads import side_by_side
+from jaxgd.descent.stepping.loop import State
+from jaxgd.descent.stepping.outcome import Outcome
 from jaxgd.sweeps.cores import share
 from jaxgd.sweeps.pieces import cut
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jax
 
-from jaxgd.core.jaxprs import effort
-from jaxgd.descent.driver import Driver
-from jaxgd.descent.plan import Plan
-from jaxgd.descent.task import Task
+from jaxgd.core.tracing.jaxprs import effort
+from jaxgd.descent.planning.plan import Plan
+from jaxgd.descent.runtime.driver import Driver
+from jaxgd.descent.stepping.task import Task
 
 _WORTH_A_BATCH = 2 * 10**8  # operations in a whole run, which then outweigh the host's share
 _BATCHES_A_THREAD = 4  # of lanes that take turns, so that no thread idles when some lanes end

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 
 from jaxgd.core.precision import survives_narrowing
-from jaxgd.descent.call import Call
-from jaxgd.descent.keywords import OWN, bind, takers
-from jaxgd.descent.optimizers import takes_rate
-from jaxgd.descent.options import check_numbers
-from jaxgd.descent.plan import Plan, plan
+from jaxgd.descent.planning.call import Call
+from jaxgd.descent.planning.keywords import OWN, bind, takers
+from jaxgd.descent.planning.optimizers import takes_rate
+from jaxgd.descent.planning.options import check_numbers
+from jaxgd.descent.planning.plan import Plan, plan
 from jaxgd.sweeps.grid import Grid, classes, members, plain
 
 Prepare = Callable[[Call, np.ndarray], Call]

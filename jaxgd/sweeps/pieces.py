@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.core.jaxprs import effort
-from jaxgd.descent.devices import Layout
-from jaxgd.descent.plan import Plan
+from jaxgd.core.tracing.jaxprs import effort
+from jaxgd.descent.planning.plan import Plan
+from jaxgd.descent.runtime.devices import Layout
 
 _HOST_BYTES = 2**30
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgd.core.display import html_table
 from jaxgd.core.tables import frame
-from jaxgd.descent.adapters import is_ready
+from jaxgd.descent.planning.adapters import is_ready
 from jaxgd.descent.results import ConvergenceError, Fit, History
 from jaxgd.descent.status import Status, healthy
 from jaxgd.sweeps import parts, ranking

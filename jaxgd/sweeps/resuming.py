@@ -6,11 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.descent.call import Call
-from jaxgd.descent.continuing import after, continued, first_length, for_verdicts, inheritance
-from jaxgd.descent.keywords import OWN, bind, takers
+from jaxgd.descent.planning.call import Call
+from jaxgd.descent.planning.continuing import (
+    after,
+    continued,
+    first_length,
+    for_verdicts,
+    inheritance,
+)
+from jaxgd.descent.planning.keywords import OWN, bind, takers
+from jaxgd.descent.planning.starts import Start
 from jaxgd.descent.results import Fit
-from jaxgd.descent.starts import Start
 from jaxgd.descent.status import Status
 from jaxgd.sweeps.grid import Grid, classes, column_of, members
 from jaxgd.sweeps.groups import Group, plan_groups

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgd.descent.call import Call
 from jaxgd.descent.checkpoints.folder import Record
 from jaxgd.descent.checkpoints.identity import Identity, identify
-from jaxgd.descent.devices import Layout, layout_of_lanes
-from jaxgd.descent.diagnosis import voice_guards
-from jaxgd.descent.driver import Driver
-from jaxgd.descent.fusion import fused
-from jaxgd.descent.progress import Report
+from jaxgd.descent.fastpaths.fusion import fused
+from jaxgd.descent.planning.call import Call
 from jaxgd.descent.results import history_of
+from jaxgd.descent.runtime.devices import Layout, layout_of_lanes
+from jaxgd.descent.runtime.driver import Driver
+from jaxgd.descent.runtime.progress import Report
 from jaxgd.descent.status import Status
+from jaxgd.descent.verdicts.diagnosis import voice_guards
 from jaxgd.sweeps import ranking, resuming, stored
 from jaxgd.sweeps.cohort import Cohort
 from jaxgd.sweeps.groups import Group

@@ -7,17 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxgd.core.inputs import as_data, with_checked_keywords
+from jaxgd.core.checks.inputs import as_data, with_checked_keywords
 from jaxgd.core.precision import accurate_products, lenient
-from jaxgd.descent.call import Call
 from jaxgd.descent.checkpoints.keeper import carry_out
-from jaxgd.descent.columns import with_checked_columns
-from jaxgd.descent.continuing import continued
-from jaxgd.descent.devices import automatic, team_of
-from jaxgd.descent.keywords import OWN
-from jaxgd.descent.options import Options
-from jaxgd.descent.progress import progress as progress_bar
+from jaxgd.descent.planning.call import Call
+from jaxgd.descent.planning.columns import with_checked_columns
+from jaxgd.descent.planning.continuing import continued
+from jaxgd.descent.planning.keywords import OWN
+from jaxgd.descent.planning.options import Options
 from jaxgd.descent.results import Fit, Interrupted
+from jaxgd.descent.runtime.devices import automatic, team_of
+from jaxgd.descent.runtime.progress import progress as progress_bar
 from jaxgd.sweeps import grid as grids
 from jaxgd.sweeps import ranking, resuming
 from jaxgd.sweeps.groups import axes_of, cost_axes, plan_groups

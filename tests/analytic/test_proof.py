@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgd.analytic import quadratic
 from jaxgd.analytic.quadratics import refusal
-from jaxgd.core.inputs import stage_cost
+from jaxgd.core.checks.inputs import stage_cost
 
 x, y = np.array([1, 2, 3], "f"), np.array([1, 2, 2], "f")
 X = np.stack([x**0, x], 1)

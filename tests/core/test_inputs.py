@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 import jaxgd
-from jaxgd.core.inputs import as_data, stage_cost
+from jaxgd.core.checks.inputs import as_data, stage_cost
 from jaxgd.core.precision import accurate_products
 from tests.examples import X, Y, assert_close, line
 

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxgd
-from jaxgd.core.recipes import once
-from jaxgd.core.staging import stage
+from jaxgd.core.tracing.recipes import once
+from jaxgd.core.tracing.staging import stage
 
 SCALE, TABLE, ARRAY = 2.0, {"scale": [2.0]}, np.full(1, 2.0)
 config = types.ModuleType("config")

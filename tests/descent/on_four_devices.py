@@ -15,7 +15,7 @@ import jaxgd
 from benchmarks import kills
 from benchmarks.kills import identical
 from jaxgd import Status
-from jaxgd.descent import driver
+from jaxgd.descent.runtime import driver
 from tests.saving import STEPS, assert_close, chunks_of, folders_left_by_kills, no_steps
 
 ROWS = 1004

@@ -15,7 +15,7 @@ import pytest
 
 import jaxgd
 from benchmarks import kills
-from jaxgd.descent import progress
+from jaxgd.descent.runtime import progress
 from jaxgd.sweeps.running import Runner
 from tests.saving import STEPS
 

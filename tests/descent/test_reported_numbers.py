@@ -26,7 +26,7 @@ def true_costs(runs, X, y):
 
 @pytest.fixture(autouse=True)
 def _always_reduce(monkeypatch):
-    monkeypatch.setattr("jaxgd.descent.fastpath._OVERHEAD", -np.inf)
+    monkeypatch.setattr("jaxgd.descent.fastpaths.fastpath._OVERHEAD", -np.inf)
 
 
 def test_a_polynomial_fit_ranks_its_lanes_by_their_true_costs(dtype):

@@ -89,8 +89,8 @@ def test_a_hundred_steps_and_a_hundred_more_are_two_hundred():
 
 def test_chunking_does_not_change_a_run(monkeypatch):
     whole = train(steps=700)
-    monkeypatch.setattr("jaxgd.descent.driver._FIRST_CHUNK_STEPS", 7)
-    monkeypatch.setattr("jaxgd.descent.driver._CHUNK_SECONDS", 0)
+    monkeypatch.setattr("jaxgd.descent.runtime.driver._FIRST_CHUNK_STEPS", 7)
+    monkeypatch.setattr("jaxgd.descent.runtime.driver._CHUNK_SECONDS", 0)
     assert_equal(train(steps=700), whole)
 
 

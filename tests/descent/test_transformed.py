@@ -70,7 +70,7 @@ def test_memory_grows_far_more_slowly_than_the_steps():
 
 @pytest.mark.parametrize("dense_up_to", [512, 0], ids=["dense", "matrix-free"])
 def test_the_implicit_derivative_of_the_minimum(float64, monkeypatch, dense_up_to):
-    monkeypatch.setattr("jaxgd.descent.transformed._DENSE_UP_TO", dense_up_to)
+    monkeypatch.setattr("jaxgd.descent.runtime.transformed._DENSE_UP_TO", dense_up_to)
 
     def coef(lam, y, max_steps=None):
         cost = functools.partial(costs.least_squares, lam=lam)

@@ -1,8 +1,8 @@
 import jax
 import pytest
 
-from jaxgd.descent import fusion
-from jaxgd.descent.devices import Layout
+from jaxgd.descent.fastpaths import fusion
+from jaxgd.descent.runtime.devices import Layout
 
 
 @pytest.fixture

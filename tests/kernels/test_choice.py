@@ -10,11 +10,11 @@ import pytest
 
 from jaxgd import Linear, costs
 from jaxgd.core.precision import accurate_products
-from jaxgd.descent import fusion
-from jaxgd.descent.call import Call
-from jaxgd.descent.devices import Layout
-from jaxgd.descent.options import Options
-from jaxgd.descent.plan import plan
+from jaxgd.descent.fastpaths import fusion
+from jaxgd.descent.planning.call import Call
+from jaxgd.descent.planning.options import Options
+from jaxgd.descent.planning.plan import plan
+from jaxgd.descent.runtime.devices import Layout
 
 
 @pytest.fixture

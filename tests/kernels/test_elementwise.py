@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jaxgd.core.jaxprs import CALLS
+from jaxgd.core.tracing.jaxprs import CALLS
 from jaxgd.kernels.elementwise import evaluate
 from jaxgd.kernels.graphs import inlined
 

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 from jaxgd.core.precision import accurate_products
-from jaxgd.core.staging import stage
-from jaxgd.descent.fusion import _form
+from jaxgd.core.tracing.staging import stage
+from jaxgd.descent.fastpaths.fusion import _form
 from jaxgd.kernels.linear_form import Sums
 
 rng = np.random.default_rng(0)

@@ -20,8 +20,8 @@ START = Linear.zeros(5, intercept=True)
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr("jaxgd.descent.fusion._tiles_pay", lambda *_: True)
-    monkeypatch.setattr("jaxgd.descent.kernel._TILE_PREDICTIONS", 64)
+    monkeypatch.setattr("jaxgd.descent.fastpaths.fusion._tiles_pay", lambda *_: True)
+    monkeypatch.setattr("jaxgd.descent.fastpaths.kernel._TILE_PREDICTIONS", 64)
 
 
 @pytest.mark.parametrize("scale", [1.0, 300.0])

@@ -6,10 +6,10 @@ import pytest
 from scipy.special import expit
 
 from jaxgd import Linear, costs
-from jaxgd.core.staging import stage
-from jaxgd.descent.fusion import _form
-from jaxgd.descent.kernel import MANY_LANES, ONE_PASS, Kernel
-from jaxgd.descent.problem import Problem
+from jaxgd.core.tracing.staging import stage
+from jaxgd.descent.fastpaths.fusion import _form
+from jaxgd.descent.fastpaths.kernel import MANY_LANES, ONE_PASS, Kernel
+from jaxgd.descent.stepping.problem import Problem
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 

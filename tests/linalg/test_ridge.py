@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from benchmarks import nist_linear
-from jaxgd.linalg import ridge, ridge_cv, ridge_path, solvers, sparse
+from jaxgd.linalg import ridge, ridge_cv, ridge_path, solvers
+from jaxgd.linalg.data import sparse
 from tests.linalg.references import assert_same_model, awkward_problems, exact, flat, table
 
 STEPS = np.arange(5)[:, None]
@@ -203,7 +204,7 @@ def test_sparse_equals_dense(kind, shape, monkeypatch):
 
 
 def test_memory_grows_with_neither_the_rows_nor_the_grid(monkeypatch):
-    monkeypatch.setattr("jaxgd.linalg.rows._HOST_BLOCK", 2**15)
+    monkeypatch.setattr("jaxgd.linalg.data.rows._HOST_BLOCK", 2**15)
 
     def peak(n, count, folds):
         X, y = table(n, 8)

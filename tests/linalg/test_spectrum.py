@@ -1,6 +1,6 @@
 import numpy as np
 
-from jaxgd.linalg.spectrum import decompose
+from jaxgd.linalg.factorisations.spectrum import decompose
 
 
 def test_small_units_are_not_mistaken_for_a_null_direction():

@@ -120,8 +120,8 @@ def test_compiled_ridge_reaches_the_last_digit():
 
 
 def test_compiled_blocks_count_every_row_once(monkeypatch):
-    monkeypatch.setattr("jaxgd.linalg.rows._HOST_BLOCK", 16)
-    monkeypatch.setattr("jaxgd.linalg.rows._ACCELERATOR_BLOCK", 16)
+    monkeypatch.setattr("jaxgd.linalg.data.rows._HOST_BLOCK", 16)
+    monkeypatch.setattr("jaxgd.linalg.data.rows._ACCELERATOR_BLOCK", 16)
     X, y = map(np.float32, table(37, 2))
     weights = np.arange(37) // 8
     model = jax.jit(ridge, static_argnames="intercept")(X, y, 1, intercept=True, weights=weights)

@@ -11,7 +11,7 @@ import pytest
 import jaxgd
 from benchmarks.kills import identical
 from jaxgd import Status
-from jaxgd.descent import driver
+from jaxgd.descent.runtime import driver
 from tests import saving
 from tests.examples import assert_close, network_cost, network_start, regression
 

@@ -14,13 +14,13 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from jaxgd.core.arrays import is_table, numeric_columns
-from jaxgd.core.reach import is_installed, is_plain, reachable
-from jaxgd.core.recipes import nested_code
-from jaxgd.core.staging import Staged, structure
+from jaxgd.core.tracing.reach import is_installed, is_plain, reachable
+from jaxgd.core.tracing.recipes import nested_code
+from jaxgd.core.tracing.staging import Staged, structure
 from jaxgd.core.vectors import scramble, shapes
-from jaxgd.descent import functions
-from jaxgd.descent.call import Call
-from jaxgd.descent.plan import Plan, plan
+from jaxgd.descent.planning import functions
+from jaxgd.descent.planning.call import Call
+from jaxgd.descent.planning.plan import Plan, plan
 
 Identity = list[dict[str, str]]
 """Named digests in tiers. A change in one tier can change the later ones, as a shape does."""

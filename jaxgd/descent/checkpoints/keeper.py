@@ -14,7 +14,7 @@ import optax
 from jaxgd.descent.checkpoints.folder import Folder, Record
 from jaxgd.descent.checkpoints.identity import Identity, differences
 from jaxgd.descent.checkpoints.records import OR_CONTINUE
-from jaxgd.descent.hosts import Team
+from jaxgd.descent.runtime.hosts import Team
 
 _DEFAULT_SECONDS, _DEFAULT_SHARE = 60.0, 0.01
 

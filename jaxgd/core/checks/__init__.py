@@ -1,0 +1,1 @@
+"""Checks what users pass, and refuses what would lose its meaning."""

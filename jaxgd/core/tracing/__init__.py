@@ -1,0 +1,1 @@
+"""Turns functions into jaxprs, and reads facts off them."""

@@ -1,0 +1,1 @@
+"""Runs the loop: from the host, on devices, or under a transformation."""

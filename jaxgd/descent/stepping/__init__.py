@@ -1,0 +1,1 @@
+"""The compiled loop, and the state of its lanes."""

@@ -1,0 +1,1 @@
+"""Ridge under JAX's transformations."""

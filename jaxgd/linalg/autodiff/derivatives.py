@@ -1,0 +1,116 @@
+"""Ridge once more, in a form that JAX can differentiate.
+
+The derivatives of eigenvectors are infinite where eigenvalues repeat. These are instead those of
+the normal equations, written in a fixed basis: the one that makes them diagonal at this point.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.linalg.backend import Array, divide
+from jaxgd.linalg.data.placement import traced_rows
+from jaxgd.linalg.data.rows import Rows, dispatched
+from jaxgd.linalg.roots import weighted
+
+
+class Frame(NamedTuple):
+    """What derivatives need of an SVD."""
+
+    basis: Array
+    values: Array
+    mean: Array
+
+
+def differentiable(
+    X: Array,
+    y: Array,
+    weights: Array | None,
+    lam: Array,
+    frame: Frame,
+    is_path: bool,
+    intercept: bool,
+    axes: tuple[str, ...],
+) -> tuple[Array, ...]:
+    """The solver's outputs again: to fewer digits, but as plain JAX in the user's precision."""
+    d = X.shape[1]
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        X, x_shift = _near_zero(X, frame.mean[:d], intercept)
+        y, y_shift = _near_zero(y, frame.mean[d:], intercept)
+        weights = None if weights is None else jnp.asarray(weights, float)
+        lam = jnp.asarray(lam, float).reshape((-1, 1, 1) if is_path else (1, 1, -1))
+        coef, level, freedom = _placed_equations(X, y, weights, frame, lam, intercept, axes)
+        level = level + y_shift - x_shift @ coef
+    return (coef, level, freedom) if is_path else (coef[0], level[0])
+
+
+def _near_zero(array: Array, mean: Array, intercept: bool) -> tuple[Array, Array]:
+    """`array` as JAX floats, less a constant that comes off before any digits are lost."""
+    if isinstance(array, np.ndarray):
+        mean = array.mean(0, np.float64) * intercept
+    elif array.dtype.kind == "i":
+        mean = mean.astype(array.dtype)
+    return jnp.asarray(array - mean, float), jnp.asarray(mean, float)
+
+
+@functools.partial(jax.jit, static_argnames=("intercept", "axes"))
+def _placed_equations(
+    X: Array,
+    y: Array,
+    weights: Array | None,
+    frame: Frame,
+    lam: Array,
+    intercept: bool,
+    axes: tuple[str, ...],
+) -> tuple[Array, Array, Array]:
+    rows = traced_rows(X, y, weights, intercept=intercept, axes=axes)
+    return _normal_equations(rows, frame, lam)
+
+
+@dispatched
+def _normal_equations(rows: Rows, frame: Frame, lam: Array) -> tuple[Array, Array, Array]:
+    d, basis, values = rows.d, frame.basis, frame.values
+    data = jnp.concatenate([rows.X, rows.y], axis=1)
+    weights = jnp.ones((rows.n, 1)) if rows.weights is None else rows.weights[:, None]
+    sums, total = jax.lax.psum(((weights * data).sum(0), weights.sum()), rows.axes)
+    mean = sums / total * rows.intercept
+
+    def without_noise(Z: Array) -> Array:
+        """A null direction's column is rounding, which a small λ would magnify."""
+        return Z - jax.lax.stop_gradient(Z) * (values.T == 0)
+
+    if rows.wide:
+        X, y = jnp.split(weighted(data, weights, rows.intercept)[0], [d], axis=1)
+        left = jnp.linalg.qr(jax.lax.stop_gradient(X) @ basis * (values.T > 0))[0]
+        basis = without_noise(X.T @ left)
+        gram, right = basis.T @ basis, left.T @ y
+    else:
+        X, y = jnp.split(data - mean, [d], axis=1)
+        Z = without_noise(X @ basis)
+        gram, right = jax.lax.psum(((weights * Z).T @ Z, (weights * Z).T @ y), rows.axes)
+    diagonal = jax.lax.stop_gradient(values**2 + lam)
+    # At λ = 0 the solution avoids the null space, which turns as X moves. `turn` has value zero.
+    turn = divide(gram, values.T**2) * (values == 0)
+    solution = jax.lax.custom_linear_solve(
+        lambda u: gram @ u + lam * u,
+        right + (lam == 0) * (turn.T @ right),
+        lambda _, r: divide(r, diagonal),
+        symmetric=True,
+    )
+    coef = basis @ (solution + (lam == 0) * (turn @ solution))
+    return coef, mean[d:] - mean[:d] @ coef, _degrees_of_freedom(gram, lam[:, :, 0])
+
+
+def _degrees_of_freedom(gram: Array, lams: Array) -> Array:
+    """The trace of `G (G + λI)⁻¹`, to second order in the entries off G's diagonal."""
+    powers = gram.diagonal()
+    inverse = divide(1, powers + lams)
+    coupling = (gram - jnp.diag(powers)) ** 2
+    return (powers * inverse - lams * inverse**2 * (inverse @ coupling)).sum(1)

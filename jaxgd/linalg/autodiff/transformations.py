@@ -1,0 +1,127 @@
+"""Carries the solvers through `jit`, `vmap` and derivatives of any order.
+
+JAX's transformations never look inside a solver, where they would lose float64 if the global flag
+is off.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.custom_derivatives import SymbolicZero
+
+from jaxgd.linalg.autodiff.derivatives import Frame, differentiable
+from jaxgd.linalg.backend import Array, is_traced
+from jaxgd.linalg.data.placement import library_settings, row_axes, solve_now, traced_rows
+from jaxgd.linalg.data.problems import Problem
+from jaxgd.linalg.data.rows import Rows
+from jaxgd.linalg.factorisations.svd import SVD
+
+_NAMES = ("X", "y", "weights", "lam")
+
+
+class Solver(NamedTuple):
+    answer: Callable[[Rows, Array], Any]
+    answer_and_svd: Callable[[Rows, Array], tuple[Any, SVD]]
+    is_path: bool
+
+
+def run(
+    solver: Solver, problem: Problem, lam: Array, intercept: bool, dtype: Any, arrange: Callable
+) -> Any:
+    """`arrange` of the solver's outputs, whether or not the arguments are being traced."""
+    given = dict(zip(_NAMES, (*problem[:3], lam), strict=True))
+    traced = {name: value for name, value in given.items() if isinstance(value, Tracer)}
+    if not traced:
+        return solve_now(solver.answer, problem, lam, intercept, dtype, arrange)
+    axes = row_axes(problem.X)
+
+    def opaque(function: Callable, traced: dict[str, Array]) -> Any:
+        X, y, weights, lam = (given | traced).values()
+        if not is_traced(traced):
+            now = problem._replace(X=X, y=y, weights=weights)
+            return solve_now(function, now, lam, intercept, dtype, lambda *outputs: outputs)
+        compiled = functools.partial(_compiled, function, intercept, axes, dtype)
+        return _sealed(compiled)(*jax.tree.map(_packed, (X, y, weights, lam)))
+
+    @jax.custom_jvp
+    def answer(traced: dict[str, Array]) -> Any:
+        return opaque(solver.answer, traced)
+
+    @functools.partial(answer.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> Any:
+        (traced,), (changes,) = primals, tangents
+        changes = {name: t for name, t in changes.items() if not isinstance(t, SymbolicZero)}
+        value, frame = opaque(_with_frame(solver), jax.lax.stop_gradient(traced))
+
+        def smooth(moving: dict[str, Array]) -> Any:
+            X, y, weights, lam = (given | traced | moving).values()
+            outputs = differentiable(X, y, weights, lam, frame, solver.is_path, intercept, axes)
+            return jax.tree.map(lambda array: array.astype(dtype), outputs)
+
+        rough, change = jax.jvp(smooth, ({name: traced[name] for name in changes},), (changes,))
+        # The solver's value, with the smooth version's derivatives for any outer differentiation.
+        return jax.tree.map(lambda v, r: v + (r - jax.lax.stop_gradient(r)), value, rough), change
+
+    return arrange(*answer(traced))
+
+
+@functools.cache
+def _with_frame(solver: Solver) -> Callable[[Rows, Array], Any]:
+    def answer_and_frame(rows: Rows, lam: Array) -> Any:
+        answer, svd = solver.answer_and_svd(rows, lam)
+        return answer, Frame(svd.basis, svd.values, svd.centre.origin + svd.centre.offset)
+
+    return answer_and_frame
+
+
+class _Bits(NamedTuple):
+    """A NumPy float64 array as pairs of 32-bit words, which JAX will not round on the way in."""
+
+    words: Array
+
+
+def _packed(array: Array) -> Any:
+    if isinstance(array, jax.Array) or array.dtype.itemsize < 8:
+        return array
+    return _Bits(np.array(array, np.float64, order="C")[..., None].view(np.uint32))
+
+
+def _unpacked(value: Any) -> Array:
+    is_packed = isinstance(value, _Bits)
+    return jax.lax.bitcast_convert_type(value.words, np.float64) if is_packed else value
+
+
+def _sealed(function: Callable) -> Callable:
+    """`function` in the library's settings, which a later `vmap` would otherwise leave."""
+
+    @jax.custom_batching.custom_vmap
+    def sealed(*arguments: Any) -> Any:
+        with library_settings():
+            return function(*arguments)
+
+    @sealed.def_vmap
+    def _(size: int, batched: list[Any], *arguments: Any) -> Any:
+        in_axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        outputs = _sealed(jax.vmap(function, in_axes))(*arguments)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return sealed
+
+
+@functools.partial(jax.jit, static_argnums=range(4))
+def _compiled(
+    function: Callable, intercept: bool, axes: tuple[str, ...], dtype: Any, *arguments: Any
+) -> Any:
+    X, y, weights, lam = map(_unpacked, arguments)
+    rows = traced_rows(X, y, weights, intercept=intercept, axes=axes, precise=dtype == np.float64)
+    outputs = function(rows, lam.astype(np.float64))
+    # Nothing can raise here, so a penalty or weight that makes no sense gives NaN.
+    valid = ((lam >= 0) & (lam < np.inf)).all()
+    if weights is not None:
+        valid &= (weights >= 0).all() & weights.any()
+    return jax.tree.map(lambda array: jnp.where(valid, array, np.nan).astype(dtype), outputs)

@@ -1,0 +1,1 @@
+"""Checks the data, places them, and reads them in blocks."""

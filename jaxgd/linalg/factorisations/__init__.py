@@ -1,0 +1,1 @@
+"""The factorisations, and the refinement of their answers."""

@@ -1,0 +1,1 @@
+"""Held-out errors, by folds and by leave-one-out."""
