@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import random
 import signal
 import subprocess
@@ -67,13 +68,25 @@ def start_worker(job, steps, folder):
     return worker
 
 
+def stopped_in_a_save(worker, folder, delay):
+    """Stops the worker if it is saving, so that the save cannot end before the kill lands."""
+    if not any(folder.glob("*-tmp*")):
+        return False
+    time.sleep(delay % 0.02 * random.random())  # so that it is not always the same moment
+    worker.send_signal(signal.SIGSTOP)
+    if worker.returncode is None:
+        os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    if not (saving := any(folder.glob("*-tmp*"))):
+        worker.send_signal(signal.SIGCONT)
+    return saving
+
+
 def kill(job, steps, folder, delay, saving):
     """Kills a worker after `delay` seconds, or in the first save after that. False if too late."""
     with start_worker(job, steps, folder) as worker:
         time.sleep(delay)
-        while saving and worker.poll() is None and not any(folder.glob("*-tmp*")):
+        while saving and worker.poll() is None and not stopped_in_a_save(worker, folder, delay):
             time.sleep(0.001)
-        time.sleep(delay % 0.02)  # so that it is not always the same moment of a save
         worker.kill()
     if worker.returncode not in (0, -signal.SIGKILL):
         raise RuntimeError(f"the worker failed with status {worker.returncode}")

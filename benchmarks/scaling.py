@@ -16,7 +16,8 @@ import optax
 
 import jaxgd
 from benchmarks.harness import measure, seconds, timed
-from jaxgd.descent.checkpoints.keeper import _Keeper
+from jaxgd.runtime.watchers import identity
+from jaxgd.runtime.watchers.checkpoints import Checkpointer
 
 
 def table(rows, columns):
@@ -93,8 +94,13 @@ def checkpoints(duration, width):
 
     run(1)
     steps = int(200 * duration / (timed(lambda: run(201))[1] - timed(lambda: run(1))[1]))
-    methods = {name: clocked(getattr(_Keeper, name)) for name in ("__init__", "_resume", "_save")}
-    with mock.patch.multiple(_Keeper, **methods), tempfile.TemporaryDirectory() as folder:
+    methods = {name: clocked(getattr(Checkpointer, name)) for name in ("resume", "save")}
+    digests = mock.patch.object(identity, "identify", clocked(identity.identify))
+    with (
+        mock.patch.multiple(Checkpointer, **methods),
+        digests,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         _, whole = timed(lambda: run(steps, checkpoint=folder))
         added, parts = sum(spent), ", ".join(map(seconds, spent))
         *_, last = sorted(Path(folder).glob("jaxgd-checkpoint-*"))

@@ -11,12 +11,17 @@ import numpy as np
 import optax
 
 from jaxgd import linalg
+from jaxgd.api.minimize import minimize
 from jaxgd.core.extras import require
 from jaxgd.core.linear import Linear
-from jaxgd.descent.minimize import minimize
-from jaxgd.descent.results import ConvergenceError
-from jaxgd.descent.status import Status
-from jaxgd.linalg.data.problems import Problem, penalty
+from jaxgd.linalg.backend import squares, stop_unless_finite
+from jaxgd.linalg.data.placement import placed
+from jaxgd.linalg.data.problems import Regression, penalty
+from jaxgd.linalg.moments import recentred
+from jaxgd.linalg.roots import compress
+from jaxgd.results.fit import ConvergenceError
+from jaxgd.solvers.optax_solver import is_sgd
+from jaxgd.verdicts.status import Status
 
 require("sklearn", "sklearn")
 
@@ -57,7 +62,7 @@ class _LinearRegressor(RegressorMixin, BaseEstimator):
             weights = np.full(X.shape[0], weights)
         if weights is not None:
             weights = check_array(weights, ensure_2d=False, input_name="sample_weight")
-        Problem.of(X, y, weights).check_solvable()
+        Regression.of(X, y, weights).check_solvable()
         return X, y, weights
 
     def _adopt(self, model: Linear, dtype: Any) -> Self:
@@ -253,32 +258,28 @@ class GradientDescentRegressor(_LinearRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._validated(X, y, sample_weight)
-        d, total = X.shape[1], len(y) if weights is None else weights.sum(dtype=float)
-        lam = float(penalty(self.alpha, 1).item()) / total
-        mean, rows = _centred(X, y, weights, self.fit_intercept)
-        powers = np.einsum("ij,ij->j", rows, rows) / total
-        if not np.isfinite(powers).all():
-            raise Problem.of(X, y, weights).blame()
+        with placed(Regression.of(X, y, weights), self.fit_intercept, None) as rows:
+            root = compress(recentred(rows), scored=True)
+            columns, values = (part / root.centre.weight**0.5 for part in root.as_rows())
+            powers = squares(np.hstack([columns, values]))
+            stop_unless_finite(powers)
 
         # With these, the Hessian has a unit diagonal. The penalty is rescaled to mean the same.
+        (m, d), lam = columns.shape, penalty(self.alpha, 1).item() / root.centre.weight
         powers[:d] += lam
         scale = np.where(powers > 0, np.sqrt(powers), 1)
-        rows = _condensed(rows, scale * np.sqrt(total))
 
         # Zeros pad the data to one of a few shapes, so that a new size rarely compiles again.
-        height, width = _padded(len(rows) - 1) + 1, _padded(d)
+        height, width = _padded(m - 1) + 1, _padded(d)
         design, target, penalties = np.zeros((height, width)), np.zeros(height), np.ones(width)
-        design[: len(rows), :d], target[: len(rows)] = rows[:, :d], rows[:, d]
+        design[:m, :d], target[:m] = columns / scale[:d], values[:, 0] / scale[d]
         penalties[:d] = lam / scale[:d] ** 2
         coef = self._descend(design, target, penalties)[:d] * scale[d] / scale[:d]
-        return self._adopt(Linear(coef, mean[d] - mean[:d] @ coef), X.dtype)
+        return self._adopt(Linear(coef, root.centre.intercept(coef[:, None])[0]), X.dtype)
 
     def _descend(self, *data: np.ndarray) -> np.ndarray:
         optimizer = optax.sgd if self.optimizer is None else self.optimizer
-        automatic = (
-            self.learning_rate is None and getattr(optimizer, "func", optimizer) is optax.sgd
-        )
-        rate = "auto" if automatic else self.learning_rate
+        rate = "auto" if self.learning_rate is None and is_sgd(optimizer) else self.learning_rate
         options: Any = {"tol": self.tol, "max_steps": self.max_iter, "history": False}
         with jax.enable_x64(True):
             start = np.zeros(len(data[-1]))
@@ -312,30 +313,6 @@ def _score(scorer: Any, model: Ridge, X: Any, y: Any, held: dict[str, Any]) -> f
 
 def _cost(coef: jax.Array, X: jax.Array, y: jax.Array, penalties: jax.Array) -> jax.Array:
     return (jnp.sum((X @ coef - y) ** 2) + penalties @ coef**2) / 2
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _centred(X: np.ndarray, y: np.ndarray, weights: Any, centre: bool) -> tuple[Any, np.ndarray]:
-    """The means of X and y side by side, or zeros, and the rows about them, times √weight."""
-    rows, mean = np.concatenate([X, y[:, None]], 1, dtype=float), np.zeros(X.shape[1] + 1)
-    share = np.ones(len(y)) if weights is None else weights
-    if centre:
-        origin = rows[share.argmax()].copy()  # which makes a constant column's mean exact
-        rows -= origin
-        offset = share @ rows / share.sum(dtype=float)
-        rows -= offset
-        mean = origin + offset
-    if weights is not None:
-        rows *= np.sqrt(weights, dtype=float)[:, None]
-    return mean, rows
-
-
-def _condensed(rows: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """The same least-squares cost as `rows / scale`, in no more rows than there are columns."""
-    if len(rows) <= len(scale):
-        return rows / scale
-    values, vectors = np.linalg.eigh(rows.T @ rows / scale / scale[:, None])
-    return (vectors * np.sqrt(values.clip(0))).T
 
 
 def _variance(y: np.ndarray, weights: Any) -> Any:

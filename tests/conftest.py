@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import tempfile
@@ -5,10 +6,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from hypothesis import HealthCheck, settings
 
+import jaxgd
 from benchmarks.datasets import DATA
+from jaxgd.core.tuning import ACCELERATOR, Tuning, tuned
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=[*HealthCheck]
@@ -20,6 +24,12 @@ settings.load_profile("seeded")
 _QUICK = "JAX_DISABLE_MOST_OPTIMIZATIONS"
 if jax.default_backend() == "cpu":
     jax.config.update(_QUICK.lower(), os.environ.setdefault(_QUICK, "1") == "1")
+TUNINGS = {
+    # The same rules in NumPy, as large problems run them, so that only the steps are compiled.
+    "host": {"host_operations": 0},
+    "default": {},
+    "accelerator": ACCELERATOR,
+}
 gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
 
 
@@ -33,8 +43,16 @@ def _release_compiled_code():
         gc.collect()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _tuning(request):
+    with tuned(**TUNINGS[request.config.getoption("--tuning")]):
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--all-combinations", action="store_true", help="of call, dtype and path")
+    usual = "host" if jax.default_backend() == "cpu" else "default"
+    parser.addoption("--tuning", choices=TUNINGS, default=usual, help="which code paths run")
 
 
 def pytest_configure(config):
@@ -99,7 +117,35 @@ def data():
 
 
 @pytest.fixture(params=[True, False], ids=["fast", "plain"])
-def fast(request, monkeypatch):
+def fast(request, tune):
     """The value for `fast=`. With True, even a tiny quadratic is reduced, as if that paid."""
-    monkeypatch.setattr("jaxgd.descent.fastpaths.fastpath._OVERHEAD", -np.inf)
+    tune(reduction_operations=-np.inf)
     return request.param
+
+
+@pytest.fixture
+def own_tuning(tune):
+    """The thresholds that users have on this machine, whatever --tuning says."""
+    tune(**vars(Tuning() if jax.default_backend() == "cpu" else Tuning(**ACCELERATOR)))
+
+
+@pytest.fixture
+def tune():
+    """Replaces some of the hardware thresholds until the test ends."""
+    with contextlib.ExitStack() as scope:
+        yield lambda **changes: scope.enter_context(tuned(**changes))
+
+
+@pytest.fixture(params=["minimize", "sweep"])
+def run(request, dtype):
+    """A run, by itself or in a lane beside one that blows up."""
+
+    def alone(*args, **options):
+        return jaxgd.minimize(*args, check=False, **options)
+
+    def in_a_lane(*args, learning_rate=0.01, **options):
+        if isinstance(options.get("optimizer"), optax.GradientTransformation):
+            return jaxgd.sweep(*args, over={"seed": [0, 1]}, **options)[1]
+        return jaxgd.sweep(*args, learning_rate=[1e30, learning_rate], **options)[1]
+
+    return alone if request.param == "minimize" else in_a_lane

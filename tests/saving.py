@@ -11,24 +11,33 @@ from unittest import mock
 import jax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgd.descent.checkpoints.folder import Folder
-from jaxgd.descent.runtime import driver
+from jaxgd.checkpoint.folder import Folder
+from jaxgd.core.tuning import tuned
+from jaxgd.runtime.lanes.executor import Executor
+from jaxgd.runtime.run import Run
 
 STEPS = 600  # of the jobs in benchmarks.kills
 
 
 def chunks_of(steps):
     """Makes every chunk this long, whatever the speed of the machine."""
-    rounds = driver.Driver.rounds
+    return tuned(chunk_steps=(steps, steps))
 
-    def short(self, chunks, until, fewest):
-        while due := [chunk.step for chunk in chunks if chunk.is_due(until)]:
-            *_, chunks = rounds(self, chunks, min(until, min(due) + steps), fewest)
-            yield chunks
-            if any(chunk.running.sum() <= few for chunk, few in zip(chunks, fewest, strict=True)):
-                return
 
-    return mock.patch.object(driver.Driver, "rounds", short)
+def after_each_chunk(action):
+    """Watches every run, ahead of its own watchers."""
+    chunks = Run.__iter__
+
+    def watched(run):
+        for news in chunks(run):
+            action()
+            yield news
+
+    return mock.patch.object(Run, "__iter__", watched)
+
+
+def press_ctrl_c():
+    raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
@@ -56,7 +65,7 @@ def folders_left_by_kills(run, root, chunk):
 
 
 def no_steps():
-    return mock.patch.object(driver.Driver, "_advance", side_effect=AssertionError("it ran"))
+    return mock.patch.object(Executor, "_advance", side_effect=AssertionError("it ran"))
 
 
 def assert_close(runs, expected):

@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.analytic.binding import bound
 from jaxgd.analytic.quadratics import quadratic, refusal
 from jaxgd.analytic.reduction import Reduction, derivatives, value_and_gradient
 from jaxgd.analytic.theory import Quadratic
-from jaxgd.core.checks.inputs import as_params, stage_plain_cost
+from jaxgd.core.checks.inputs import as_params, bound, stage_plain_cost
 from jaxgd.core.precision import accurate_products
+from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tracing.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, norm, size, unflatten
 from jaxgd.linalg.factorisations.spectrum import decompose
@@ -22,8 +21,7 @@ from jaxgd.linalg.factorisations.spectrum import decompose
 _DENSE_UP_TO = 2048
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Problem:
     """A problem with a known answer. `problem` makes one.
 
@@ -34,13 +32,13 @@ class Problem:
         exact: The `Quadratic`, if the cost is proven to be one, and otherwise None.
     """
 
-    cost: Callable[..., Any] = field(metadata={"static": True})
+    cost: Callable[..., Any] = static()
     start: Any
     data: tuple[Any, ...]
     minimizer: Any
     minimum: float
     exact: Quadratic | None
-    name: str = field(metadata={"static": True})
+    name: str = static()
 
     def error(self, params: Any) -> Any:
         """The distance to the minimizer, as a share of the start's. It suits `record`."""

@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxgd import costs
 from jaxgd.analytic.known import Problem, problem
+from jaxgd.analytic.reduction import derivatives, value_and_gradient
 from jaxgd.core.arrays import as_array, first_non_finite
+from jaxgd.core.checks.inputs import stage_plain_cost
 from jaxgd.core.linear import Linear
-from jaxgd.core.vectors import unflatten
+from jaxgd.core.vectors import flatten, unflatten
 from jaxgd.linalg.factorisations.spectrum import decompose
 
 _MOST_NEWTON_STEPS = 100
@@ -61,7 +63,7 @@ def logistic(X: Any, y: Any, lam: float = 0.0, *, intercept: bool = False) -> Pr
     cost = functools.partial(costs.logistic, lam=lam)
     cost(start, X, y)  # outside compiled code, it names a wrong label or λ
     with jax.enable_x64(True):
-        minimizer = _newton(jax.tree.map(np.float64, start), X.astype(float), y.astype(float), lam)
+        minimizer = _newton(cost, jax.tree.map(np.float64, start), X.astype(float), y.astype(float))
     return problem(cost, start, X, y, minimizer=minimizer, name="logistic")
 
 
@@ -97,35 +99,28 @@ def _linear(X: Any, y: Any, intercept: bool) -> tuple[np.ndarray, np.ndarray, Li
     return X, y, Linear(np.zeros((X.shape[1], *targets)), np.zeros(targets) if intercept else None)
 
 
-@jax.jit
-def _logistic_derivatives(w: Any, like: Linear, X: Any, y: Any, lam: Any) -> Any:
-    def cost(w: jax.Array) -> jax.Array:
-        return costs.logistic(unflatten(w, like), X, y, lam=lam)
+def _newton(cost: Any, like: Linear, *data: np.ndarray) -> Linear:
+    staged, w = stage_plain_cost(cost, like, data), flatten(like, np)
 
-    return *jax.value_and_grad(cost)(w), jax.hessian(cost)(w)
+    def value(w: np.ndarray) -> float:
+        return float(value_and_gradient(staged, unflatten(w, like), (data,))[0])
 
-
-def _newton(like: Linear, X: np.ndarray, y: np.ndarray, lam: float) -> Linear:
-    def probe(w: np.ndarray) -> Any:
-        return jax.device_get(_logistic_derivatives(w, like, X, y, float(lam)))
-
-    w = np.zeros(sum(np.size(leaf) for leaf in jax.tree.leaves(like)))
-    value, gradient, hessian = probe(w)
+    gradient, hessian = derivatives(staged, like, data)
     first = decompose(hessian, 1e-12)
     if first.rank < len(w):
         raise ValueError("The columns of X are collinear, so there are many minimizers: raise lam.")
     whiten = first.basis / np.sqrt(first.values)
     for _ in range(_MOST_NEWTON_STEPS):
-        white = whiten.T @ hessian @ whiten
-        if np.linalg.eigvalsh(white)[0] < 1e-12:  # the cost flattens out as it falls for ever
+        # The cost flattens out if it falls for ever.
+        if np.linalg.eigvalsh(whiten.T @ hessian @ whiten)[0] < 1e-12:
             break
-        move = np.linalg.solve(white, gradient @ whiten)
-        step = whiten @ move
-        if np.linalg.norm(move) <= 1e-8 * max(1, np.linalg.norm(w * first.scale)):
+        step = decompose(hessian, 0.0).solve(gradient)
+        if np.linalg.norm(first.root @ step) <= 1e-8 * max(1, np.linalg.norm(w * first.scale)):
             return unflatten(w - step, like)
-        while (there := probe(w - step))[0] > value + 1e-14:
+        while value(w - step) > value(w) + 1e-14:
             step /= 2
-        w, (value, gradient, hessian) = w - step, there
+        w = w - step
+        gradient, hessian = derivatives(staged, unflatten(w, like), data)
     raise ValueError(
         "A plane separates the classes, or there is only one, so the cost has no minimum: "
         "raise lam, and give y both labels."

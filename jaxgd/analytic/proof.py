@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jaxgd.core.tracing.jaxprs import PLAIN_CALLS, propagate, shape
+from jaxgd.core.tracing.graphs import shape
+from jaxgd.core.tracing.jaxprs import PLAIN_CALLS, propagate
 from jaxgd.core.tracing.staging import Program
 
 _SUMS = frozenset({"reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "copy", "real"})

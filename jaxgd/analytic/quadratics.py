@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.analytic.binding import bound
 from jaxgd.analytic.proof import obstacle
 from jaxgd.analytic.reduction import MOST_PARAMETERS, reduce, value_and_gradient
 from jaxgd.analytic.theory import Quadratic
-from jaxgd.core.checks.inputs import as_params, parameter_inputs, stage_plain_cost
+from jaxgd.core.checks.inputs import as_params, bound, parameter_inputs, stage_plain_cost
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.tracing.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, is_complex, size, unflatten

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.analytic.curvature import hessian_operator
 from jaxgd.core.precision import lenient
 from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.tracing.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, map_rows, unflatten
 from jaxgd.linalg.factorisations.spectrum import Spectrum, decompose
+from jaxgd.linalg.operators.hessians import hessian_operator
 
 MOST_PARAMETERS = 8192
 _MOST_REFINEMENTS = 10

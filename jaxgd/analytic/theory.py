@@ -1,7 +1,6 @@
 """Everything that is known exactly about a quadratic cost, and about descent on it."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
@@ -13,14 +12,14 @@ from jaxgd.analytic.recurrence import Recurrence, first_within
 from jaxgd.analytic.reduction import Reduction
 from jaxgd.core.display import html_record
 from jaxgd.core.precision import accurate_products
+from jaxgd.core.pytrees import pytree
 from jaxgd.core.vectors import unflatten
 from jaxgd.linalg.factorisations.spectrum import decompose
 
 Method = Literal["descent", "heavy_ball", "nesterov"]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Quadratic:
     """A quadratic cost, reduced to a d×d problem. `quadratic` makes one.
 
@@ -153,9 +152,7 @@ class Quadratic:
         values, vectors = np.linalg.eigh(hessian)
         if flat < d and values[flat] < 1e-6 * values[-1]:
             # Columns in very different units: the SVD of a root keeps twice as many digits.
-            scaled = decompose(hessian, 0.0)
-            root = scaled.scale[:, None] * scaled.vectors * np.sqrt(abs(scaled.values))
-            vectors, roots, _ = np.linalg.svd(root[:, flat:])
+            vectors, roots, _ = np.linalg.svd(decompose(hessian, 0.0).root.T[:, flat:])
             values, vectors = np.r_[np.zeros(flat), roots[::-1] ** 2], vectors[:, ::-1]
         values[:flat] = 0
         values.flags.writeable = False

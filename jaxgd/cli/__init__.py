@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that a terminal cannot show
     try:
-        from jaxgd.cli.commands import run
+        from jaxgd.cli.commands.dispatch import run
 
         run(arguments)
     except (Exception, KeyboardInterrupt) as error:

@@ -1,6 +1,7 @@
-"""Shows results as tables in a notebook. Whatever a user named stays plain text."""
+"""Shows results as data frames, and as HTML in which whatever a user named stays plain text."""
 
 import html
+import importlib.util
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxgd.core.linear import brief
 
+_BACKENDS = ("pandas", "polars", "pyarrow")
 _ENDS = 10  # the rows that a long table shows at each end
 
 
@@ -37,3 +39,13 @@ def cell(value: Any) -> str:
 
 def _row(tag: str, values: Iterable[Any]) -> str:
     return f"<tr>{''.join(f'<{tag}>{html.escape(cell(value))}</{tag}>' for value in values)}</tr>"
+
+
+def frame(columns: Mapping[str, Any], backend: str | None) -> Any:
+    """A frame of `backend`: by default the first of `_BACKENDS` that is installed."""
+    import narwhals as nw
+
+    chosen: Any = backend or next(filter(importlib.util.find_spec, _BACKENDS), None)
+    if chosen is None:
+        raise ModuleNotFoundError("A table needs a data frame library: run pip install pandas.")
+    return nw.from_dict(columns, backend=chosen).to_native()

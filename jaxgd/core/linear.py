@@ -1,6 +1,5 @@
 """The parameters of a linear model."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,10 +9,10 @@ from jax.core import Tracer
 
 from jaxgd.core.arrays import as_array, column_names, row_labels
 from jaxgd.core.precision import lenient, matmul_precision, narrow
+from jaxgd.core.pytrees import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Linear:
     """A linear model: what `ridge` returns, and a start for `minimize` and `sweep`.
 
@@ -25,7 +24,7 @@ class Linear:
 
     coef: Any
     intercept: Any = None
-    columns: tuple[str, ...] | None = field(default=None, metadata={"static": True})
+    columns: tuple[str, ...] | None = static(default=None)
 
     @classmethod
     def zeros(cls, d: int, intercept: bool = False) -> "Linear":

@@ -36,6 +36,7 @@ def lenient() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
         jax.debug_nans(False),
         jax.debug_infs(False),
+        np.errstate(all="ignore"),
     ):
         yield
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.core.backend import Array, namespace, xp
+
 _VALUES_AT_ONCE = 2**27
 
 
@@ -21,10 +23,11 @@ def coarsest_eps(tree: Any) -> float:
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(tree))
 
 
-def rounding_units(tree: Any) -> jax.Array:
+def rounding_units(tree: Any) -> Array:
     """The rounding unit of each entry of `flatten(tree)`."""
     leaves, dtype = jax.tree.leaves(tree), real_dtype(tree)
-    return jnp.concatenate([jnp.full(size(leaf), coarsest_eps(leaf), dtype) for leaf in leaves])
+    full = namespace(*leaves).full
+    return xp.concatenate([full(size(leaf), coarsest_eps(leaf), dtype) for leaf in leaves])
 
 
 def is_complex(leaf: Any) -> bool:
@@ -60,21 +63,18 @@ def unflatten(vector: Any, like: Any) -> Any:
     return structure.unflatten(rebuilt)
 
 
-def norm(vector: jax.Array) -> jax.Array:
-    """The Euclidean norm, safe where the squares would overflow or underflow."""
-    largest = jnp.max(jnp.abs(vector))
-    return largest * jnp.sqrt(jnp.sum((vector / jnp.where(largest > 0, largest, 1)) ** 2))
+def norm(vectors: Array) -> Array:
+    """The Euclidean norm along the last axis, safe where the squares would over- or underflow."""
+    largest = abs(vectors).max(-1, keepdims=True)
+    unit = vectors / (largest + (largest == 0))
+    return largest[..., 0] * xp.sqrt((unit * unit).sum(-1))
 
 
-def tree_norm(tree: Any) -> jax.Array:
-    """The norm, taken leaf by leaf so that a large model is not copied."""
-    return norm(jnp.stack([norm(flatten(leaf)) for leaf in jax.tree.leaves(tree) if leaf.size]))
-
-
-def gradient_of(function: Callable[[Any], jax.Array], params: Any) -> tuple[jax.Array, Any]:
-    """The value, and the way uphill, of which JAX's gradient is the complex conjugate."""
-    value, gradient = jax.value_and_grad(function)(params)
-    return value, jax.tree.map(jnp.conj, gradient)
+def tree_norm(tree: Any, axes: int = 0) -> Array:
+    """The norm for each entry of the leading `axes`, leaf by leaf so that nothing is copied."""
+    dtype, leaves = real_dtype(tree), (abs(leaf) for leaf in jax.tree.leaves(tree) if leaf.size)
+    norms = [norm(leaf.reshape(*leaf.shape[:axes], -1).astype(dtype)) for leaf in leaves]
+    return norms[0] if len(norms) == 1 else norm(xp.stack(norms, -1))
 
 
 def alike(first: Any, second: Any) -> bool:
@@ -87,8 +87,15 @@ def shapes(tree: Any, drop: int = 0) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[drop:], leaf.dtype), tree)
 
 
-def select(condition: jax.Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+def take(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def each_lane(function: Callable[..., Any], *lanes: Any) -> Any:
+    """`vmap`. A lone lane is not vmapped, so that its branches stay branches."""
+    if len(jax.tree.leaves(lanes)[0]) > 1:
+        return jax.vmap(function)(*lanes)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*take(lanes, 0)))
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any, values_each: int) -> Any:
@@ -99,14 +106,15 @@ def map_rows(function: Callable[[Any], Any], rows: Any, values_each: int) -> Any
     return jax.lax.map(function, rows, batch_size=at_once)
 
 
-def random_like(v: jax.Array, number: Any) -> jax.Array:
+def random_like(v: Array, number: Any) -> Array:
     """One of a fixed series of vectors, with entries of either sign and a size from 1/2 to 3/2.
 
     A hash of the index compiles many times faster than JAX's generator.
     """
-    bits = jnp.arange(v.size, dtype=jnp.uint32) + jnp.uint32(0x9E3779B9) * jnp.uint32(number + 1)
-    signed = scramble(bits).astype(jnp.int32).astype(v.dtype) / 2.0**31
-    return signed + jnp.where(signed < 0, -0.5, 0.5).astype(v.dtype)
+    offset = xp.asarray(number + 1).astype(np.uint32) * np.uint32(0x9E3779B9)
+    bits = namespace(v).arange(v.size, dtype=np.uint32) + offset
+    signed = scramble(bits).astype(np.int32).astype(v.dtype) / 2.0**31
+    return signed + xp.where(signed < 0, -0.5, 0.5).astype(v.dtype)
 
 
 def scramble(bits: Any) -> Any:

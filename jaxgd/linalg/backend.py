@@ -12,17 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-Array = Any  # of NumPy or of JAX
+from jaxgd.core.backend import Array, namespace
+
 T = TypeVar("T")
 EPS = float(np.finfo(np.float64).eps)
-
-
-def namespace(array: Array) -> Any:
-    return jnp if isinstance(array, jax.Array) else np
-
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def divide(a: Array, b: Array) -> Array:
@@ -40,12 +33,6 @@ def argmax(vector: Array) -> Array:
 def squares(matrix: Array) -> Array:
     """The sum of squares of each column."""
     return namespace(matrix).einsum("ij,ij->j", matrix, matrix)
-
-
-def or_zero(array: Array) -> Array:
-    """Guards an eigenvalue or SVD routine, which may never return from NaN or infinity."""
-    xp = namespace(array)
-    return xp.where(xp.isfinite(array).all(), array, 0)
 
 
 def stop_unless_finite(array: Array) -> None:
@@ -69,14 +56,6 @@ def _in_every_lane(good: Array) -> Array:
 
 
 _in_every_lane.def_vmap(lambda size, batched, good: (_in_every_lane(good.all()), False))
-
-
-def while_loop(xp: Any, go_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-    if xp is jnp:
-        return jax.lax.while_loop(go_on, step, state)
-    while go_on(state):
-        state = step(state)
-    return state
 
 
 def cholesky(matrix: Array) -> Array:

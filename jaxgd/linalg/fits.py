@@ -6,21 +6,21 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from jaxgd.core.backend import Array, is_traced, namespace
 from jaxgd.core.linear import Linear
 from jaxgd.linalg import solvers
-from jaxgd.linalg.autodiff.transformations import Solver, run
-from jaxgd.linalg.backend import Array, is_traced, namespace
+from jaxgd.linalg.autodiff.transformations import RidgeSolver, run
 from jaxgd.linalg.data.placement import answer_dtype, deliver, placed
-from jaxgd.linalg.data.problems import Problem, grid, penalty, split
+from jaxgd.linalg.data.problems import Regression, grid, penalty, split
 from jaxgd.linalg.data.sparse import narrowed
 from jaxgd.linalg.factorisations.svd import factorise_rows
 from jaxgd.linalg.held_out import validation
 from jaxgd.linalg.held_out.leverage import leave_one_out_errors
 from jaxgd.linalg.moments import recentred
-from jaxgd.linalg.results import Layout, RidgeCV, RidgePath
+from jaxgd.linalg.results import Presentation, RidgeCV, RidgePath
 
-_ONE = Solver(solvers.solve, solvers.solve_by_svd, is_path=False)
-_PATH = Solver(lambda *given: solvers.solve_path(*given)[0], solvers.solve_path, is_path=True)
+_ONE = RidgeSolver(solvers.solve, solvers.solve_by_svd, is_path=False)
+_PATH = RidgeSolver(lambda *given: solvers.solve_path(*given)[0], solvers.solve_path, is_path=True)
 
 
 def ridge(X: Any, y: Any, lam: Any, *, intercept: bool = False, weights: Any = None) -> Linear:
@@ -40,29 +40,29 @@ def ridge(X: Any, y: Any, lam: Any, *, intercept: bool = False, weights: Any = N
         NumPy float64 arrays. If X is a JAX array or anything is traced, JAX arrays of the promoted
         dtype.
     """
-    problem, layout, dtype = _read(X, y, lam, intercept, weights)
+    problem, presentation, dtype = _read(X, y, lam, intercept, weights)
     lam = penalty(lam, problem.y.shape[1])
     problem, lift = narrowed(problem)
 
     def arrange(coef: Array, level: Array) -> Linear:
-        return layout.model(lift(coef), level)
+        return presentation.model(lift(coef), level)
 
-    return run(_ONE, problem, lam, layout.intercept, dtype, arrange)
+    return run(_ONE, problem, lam, presentation.intercept, dtype, arrange)
 
 
 def ridge_path(
     X: Any, y: Any, lams: Any, *, intercept: bool = False, weights: Any = None
 ) -> RidgePath:
     """`ridge` at each of `lams`, shape (L,), from one factorisation."""
-    problem, layout, dtype = _read(X, y, lams, intercept, weights)
+    problem, presentation, dtype = _read(X, y, lams, intercept, weights)
     lams = grid(lams)
     problem, lift = narrowed(problem)
 
     def arrange(coef: Array, level: Array, freedom: Array) -> RidgePath:
         penalties = namespace(coef).asarray(lams, coef.dtype)
-        return layout.path(penalties, lift(coef), level, freedom)
+        return presentation.path(penalties, lift(coef), level, freedom)
 
-    return run(_PATH, problem, lams, layout.intercept, dtype, arrange)
+    return run(_PATH, problem, lams, presentation.intercept, dtype, arrange)
 
 
 def ridge_cv(
@@ -83,7 +83,7 @@ def ridge_cv(
             each row. A row is held out with all of its weight.
         per_target: Whether each column of y gets its own λ.
     """
-    problem, layout, dtype = _read(X, y, lams, intercept, weights)
+    problem, presentation, dtype = _read(X, y, lams, intercept, weights)
     lams = None if lams is None else grid(lams)
     if is_traced((problem[:3], lams)) or isinstance(folds, Tracer):
         raise ValueError(
@@ -92,7 +92,7 @@ def ridge_cv(
         )
     folds = None if folds is None else split(folds, len(problem.y))
     problem, lift = narrowed(problem)
-    with placed(problem, layout.intercept, dtype) as rows:
+    with placed(problem, presentation.intercept, dtype) as rows:
         if folds is None:
             validation.check_two(rows.count, "rows")
             rows = recentred(rows)
@@ -104,13 +104,17 @@ def ridge_cv(
             svd, lams, errors = validation.across_folds(roots, lams, rows.intercept, rows.precise)
         lam, errors = validation.choose(lams, errors, per_target and not problem.one_target)
         coef, level = jax.device_get(solvers.polished(rows, svd, np.asarray(lam)))
-        return deliver(RidgeCV(lam, lams, errors, layout.model(lift(coef), level)), problem, dtype)
+        return deliver(
+            RidgeCV(lam, lams, errors, presentation.model(lift(coef), level)), problem, dtype
+        )
 
 
-def _read(X: Any, y: Any, lam: Any, intercept: bool, weights: Any) -> tuple[Problem, Layout, Any]:
-    problem = Problem.of(X, y, weights)
+def _read(
+    X: Any, y: Any, lam: Any, intercept: bool, weights: Any
+) -> tuple[Regression, Presentation, Any]:
+    problem = Regression.of(X, y, weights)
     problem.check_solvable()
     if hasattr(problem.X, "toarray") and is_traced((problem.y, problem.weights, lam)):
         raise ValueError("A sparse X cannot go through jit, vmap or grad: pass X.toarray().")
-    layout = Layout(bool(intercept), problem.one_target, problem.columns)
-    return problem, layout, answer_dtype(problem, lam)
+    presentation = Presentation(bool(intercept), problem.one_target, problem.columns)
+    return problem, presentation, answer_dtype(problem, lam)

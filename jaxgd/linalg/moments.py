@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.linalg.backend import EPS, Array, argmax, divide, namespace, squares
+from jaxgd.core.backend import Array, namespace
+from jaxgd.linalg.backend import EPS, argmax, divide, squares
 from jaxgd.linalg.data.rows import Rows, dispatched
 
 _SAMPLE = 128

@@ -1,18 +1,15 @@
 """What `ridge_path` and `ridge_cv` return."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
-
+from jaxgd.core.backend import Array, namespace
 from jaxgd.core.display import html_table
 from jaxgd.core.linear import Linear, brief
-from jaxgd.linalg.backend import Array, namespace
+from jaxgd.core.pytrees import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class RidgePath:
     """A model for each λ. `path[i]` is one of them.
 
@@ -28,7 +25,7 @@ class RidgePath:
     coef: Any
     intercept: Any
     degrees_of_freedom: Any
-    columns: tuple[str, ...] | None = field(default=None, metadata={"static": True})
+    columns: tuple[str, ...] | None = static(default=None)
 
     def __len__(self) -> int:
         return len(self.lams)
@@ -56,8 +53,7 @@ class RidgePath:
         return html_table("RidgePath", columns | {"coef": self.coef})
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class RidgeCV:
     """The outcome of cross-validation.
 
@@ -81,7 +77,7 @@ class RidgeCV:
         return html_table(repr(self), {"lam": self.lams, "error": self.errors})
 
 
-class Layout(NamedTuple):
+class Presentation(NamedTuple):
     """How to present a solver's arrays, which always have an intercept and an axis of targets."""
 
     intercept: bool

@@ -7,16 +7,10 @@ streams alike.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxgd.linalg.backend import (
-    EPS,
-    Array,
-    divide,
-    namespace,
-    or_zero,
-    otherwise,
-    squares,
-    stop_unless_finite,
-)
+import numpy as np
+
+from jaxgd.core.backend import Array, namespace, or_zero
+from jaxgd.linalg.backend import EPS, divide, otherwise, squares, stop_unless_finite
 from jaxgd.linalg.data.rows import Rows, dispatched
 from jaxgd.linalg.factorisations.cholesky import factor_and_solve
 from jaxgd.linalg.factorisations.spectrum import decompose
@@ -33,6 +27,12 @@ class Root(NamedTuple):
     leftover: Array  # (k,)
     centre: Centre
     error: Array  # relative, in XᵀX along its weakest direction, beyond the data's own rounding
+
+    def as_rows(self) -> tuple[Array, Array]:
+        """X and y, on the host, with the leftover as a last row."""
+        return np.vstack([self.X, np.zeros(self.X.shape[1])]), np.vstack(
+            [self.y, self.leftover**0.5]
+        )
 
 
 def easy(condition: Array, precise: bool) -> Array:
@@ -86,7 +86,7 @@ def _by_second_pass(rows: Rows, moments: Moments) -> Root:
     again = about_the_mean(rows, totals)
     second = decompose(or_zero(again.gram), 1e-14)
     lengths = xp.sqrt(abs(second.values) * second.kept)[:, None]
-    X = lengths * second.vectors.T * second.scale
+    X = second.root
     y = divide(second.basis.T @ again.cross, lengths)
     leftover = xp.maximum(again.spread - squares(y), 0)
     y, X = y + X @ guess, X @ first.vectors.T * first.scale

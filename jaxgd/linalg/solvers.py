@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxgd.linalg.backend import EPS, Array, divide, namespace, otherwise
+from jaxgd.core.backend import Array, namespace
+from jaxgd.core.tuning import tuning
+from jaxgd.linalg.backend import EPS, divide, otherwise
 from jaxgd.linalg.data.rows import Rows, dispatched
 from jaxgd.linalg.factorisations.cholesky import factor_and_solve
 from jaxgd.linalg.factorisations.refinement import Estimate, refine
@@ -17,7 +18,6 @@ from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
 Model = tuple[Array, Array]  # coef (..., d, k) and intercept (..., k)
 
 _SMALL = 2**14  # entries of X, up to which the last digits cost next to nothing
-_ROUGH_FROM = 2**33  # n d², from which a float64 Gram matrix is most of an accelerator's time
 _FLOAT32_TOLERANCE = 3e-8
 
 
@@ -55,9 +55,9 @@ def path(svd: SVD, lams: Array) -> tuple[Array, Array, Array]:
 
 
 def _rough_pays(rows: Rows) -> bool:
-    if rows.xp is np or rows.precise or jax.default_backend() == "cpu":
+    if rows.xp is np or rows.precise:
         return False
-    return rows.n * rows.d**2 >= _ROUGH_FROM and 16 * rows.y.shape[1] <= rows.d
+    return rows.n * rows.d**2 >= tuning().rough_gram_operations and 16 * rows.y.shape[1] <= rows.d
 
 
 def _solve_tall(rows: Rows, lam: Array) -> Model:

@@ -14,10 +14,17 @@ from jaxgd.core.linear import Linear, check_columns
 from jaxgd.linalg import solvers
 from jaxgd.linalg.backend import stop_unless_finite
 from jaxgd.linalg.data.placement import answer_dtype, placed
-from jaxgd.linalg.data.problems import OUT_OF_RANGE, Problem, check_size, fold_count, grid, penalty
+from jaxgd.linalg.data.problems import (
+    OUT_OF_RANGE,
+    Regression,
+    check_size,
+    fold_count,
+    grid,
+    penalty,
+)
 from jaxgd.linalg.factorisations.svd import SVD, factorise
 from jaxgd.linalg.held_out import validation
-from jaxgd.linalg.results import Layout, RidgeCV, RidgePath
+from jaxgd.linalg.results import Presentation, RidgeCV, RidgePath
 from jaxgd.linalg.roots import Root, merge, uncentred
 
 _MOST_SPARE_FOLDS = 1000  # a block may be short of rows, which other blocks then bring
@@ -82,7 +89,7 @@ class Summary:
         lams = np.asarray(grid(lams), np.float64)
         coef, level, freedom = solvers.path(self._factorised(intercept), lams)
         stop_unless_finite(coef)
-        return self._layout(intercept).path(lams, coef, level, freedom)
+        return self._presentation(intercept).path(lams, coef, level, freedom)
 
     @_solving()
     def ridge_cv(
@@ -109,13 +116,13 @@ class Summary:
             raise ValueError("This summary has no rows with any weight: there is nothing to fit.")
         return factorise(_root(roots, intercept), True)
 
-    def _layout(self, intercept: bool) -> Layout:
-        return Layout(bool(intercept), not self._shapes[1], self.columns)
+    def _presentation(self, intercept: bool) -> Presentation:
+        return Presentation(bool(intercept), not self._shapes[1], self.columns)
 
     def _model(self, svd: SVD, lam: Any, intercept: bool) -> Linear:
         coef = svd.coef(lam)
         stop_unless_finite(coef)
-        return self._layout(intercept).model(coef, svd.centre.intercept(coef))
+        return self._presentation(intercept).model(coef, svd.centre.intercept(coef))
 
 
 def summarize(X: Any, y: Any = None, *, weights: Any = None, folds: int | None = None) -> Summary:
@@ -128,7 +135,7 @@ def summarize(X: Any, y: Any = None, *, weights: Any = None, folds: int | None =
     """
     count = 1 if folds is None else fold_count(folds)
     if y is not None:
-        return _summarize_block(Problem.of(X, y, weights), count, 0)
+        return _summarize_block(Regression.of(X, y, weights), count, 0)
     if weights is not None or hasattr(X, "shape") or is_table(X) or not isinstance(X, Iterable):
         raise ValueError("Pass X and y, or only an iterable of (X, y) or (X, y, weights) blocks.")
     total = None
@@ -136,7 +143,7 @@ def summarize(X: Any, y: Any = None, *, weights: Any = None, folds: int | None =
         try:
             if not isinstance(block, tuple | list) or len(block) not in (2, 3):
                 raise ValueError("Each block must be (X, y) or (X, y, weights).")
-            problem = Problem.of(*(*block, None)[:3])
+            problem = Regression.of(*(*block, None)[:3])
             part = _summarize_block(problem, count, 0 if total is None else total.n_rows)
             total = part if total is None else total + part
         except ValueError as error:
@@ -146,7 +153,7 @@ def summarize(X: Any, y: Any = None, *, weights: Any = None, folds: int | None =
     return total
 
 
-def _summarize_block(problem: Problem, count: int, rows_before: int) -> Summary:
+def _summarize_block(problem: Regression, count: int, rows_before: int) -> Summary:
     (n, d), k = problem.X.shape, problem.y.shape[1]
     if count > max(n, _MOST_SPARE_FOLDS):
         raise ValueError(f"folds is {count:,}, but X has only {n:,} rows: ask for fewer folds.")

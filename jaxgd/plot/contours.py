@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.analytic.binding import bound
+from jaxgd.core.checks.inputs import bound
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.vectors import map_rows, unflatten
 from jaxgd.plot import style
 from jaxgd.plot.style import Runs
-from jaxgd.sweeps.results import Sweep
+from jaxgd.results.sweep import Sweep
 
 _POINTS, _LEVELS, _MOST_PATHS = 160, 14, 24
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxgd.analytic import Problem, Quadratic
-from jaxgd.descent.status import Status
 from jaxgd.plot import style
-from jaxgd.sweeps import ranking
-from jaxgd.sweeps.grid import classes
-from jaxgd.sweeps.results import Sweep
+from jaxgd.problem.settings.grid import classes
+from jaxgd.results import ranking
+from jaxgd.results.sweep import Sweep
+from jaxgd.verdicts.status import Status
 
 _STRIP = 0.96  # the height, in the axes, of the marks for lanes that have no outcome
 _HATCHES = {

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.compare import Comparison
+from jaxgd.comparison import Comparison
 from jaxgd.plot import style
 
 

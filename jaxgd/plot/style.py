@@ -9,9 +9,9 @@ import numpy as np
 from jaxgd.analytic import Problem, Quadratic
 from jaxgd.core.display import cell
 from jaxgd.core.extras import require
-from jaxgd.descent.results import Fit
-from jaxgd.descent.status import Status, healthy
-from jaxgd.sweeps.results import Sweep
+from jaxgd.results.fit import Fit
+from jaxgd.results.sweep import Sweep
+from jaxgd.verdicts.status import Status, healthy
 
 # Okabe and Ito's palette. A marker or a dash always repeats what a colour says.
 COLOURS = BLUE, RED, GREEN, PURPLE, ORANGE, SKY = (

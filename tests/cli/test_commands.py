@@ -11,8 +11,9 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
 from jaxgd import Linear
-from jaxgd.cli import problems, spool, table
-from jaxgd.cli.sources import Request
+from jaxgd.cli.commands import problems
+from jaxgd.cli.reading import table
+from jaxgd.cli.reading.sources import Request
 
 TARGET = "median_house_value"
 REAL = {
@@ -186,7 +187,7 @@ def test_a_constant_column_converges(jaxgd, raw, loss):
     assert outcome.model == pytest.approx(expected | {"same": 0}, rel=1e-4)
 
 
-def test_logistic_on_labels_in_words_or_numbers(jaxgd, raw, monkeypatch):
+def test_logistic_on_labels_in_words_or_numbers(jaxgd, raw, tune):
     X, y = numbers(raw, "y")
     high = y > y.median()
     expected = standardised(Logistic(2), X, high)
@@ -198,7 +199,7 @@ def test_logistic_on_labels_in_words_or_numbers(jaxgd, raw, monkeypatch):
         assert outcome.model == pytest.approx(expected, rel=1e-4)
         assert tuple(outcome.json["classes"]) == labels
 
-    monkeypatch.setattr(problems, "MOST_LOGISTIC_CELLS", 100)
+    tune(logistic_cells=100)
     assert "limited to 100 cells" in jaxgd(*command).message
     X.assign(y=["maybe", *np.where(high, "yes", "no")[1:]]).to_csv(raw, index=False)
     assert "'maybe' on line 2" in jaxgd(*command).message
@@ -215,9 +216,8 @@ def test_a_logistic_sweep_converges_only_below_its_limit(jaxgd, raw):
     assert 0 < sum(verdicts.values()) < 8
 
 
-def test_a_table_too_large_to_hold_gives_the_same_models(jaxgd, raw, monkeypatch):
-    monkeypatch.setattr(spool, "BLOCK_CELLS", 130)
-    monkeypatch.setattr(table, "MOST_CELLS_HELD", 100)
+def test_a_table_too_large_to_hold_gives_the_same_models(jaxgd, raw, monkeypatch, tune):
+    tune(block_cells=130, held_cells=100)
     monkeypatch.delattr(table.Table, "whole")
     X, y = numbers(raw, "y")
     chosen = jaxgd("ridge", raw, "--target=y", "--standardize", "--json")

@@ -13,9 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxgd.cli import spool
-from jaxgd.cli.sources import MOST_COLUMNS, Request, opened
-from jaxgd.cli.table import read
+from jaxgd.cli.reading.sources import MOST_COLUMNS, Request, opened
+from jaxgd.cli.reading.table import read
 
 # price = 2 area - 3 age + 100
 ROWS = [("Ash", 1250.5, -2), ("Elm", 980, 14), ("Oak", 2100.25, 7), ("Fir", 1500, 30)]
@@ -228,8 +227,8 @@ def test_files_that_are_no_tables(ridge, saved, tmp_path):
     st.sampled_from(",;\t"),
     st.sampled_from(".,"),
 )
-def test_every_number_is_read_exactly(tmp_path, monkeypatch, rows, delimiter, mark):
-    monkeypatch.setattr(spool, "BLOCK_CELLS", 7)
+def test_every_number_is_read_exactly(tmp_path, tune, rows, delimiter, mark):
+    tune(block_cells=7)
     with (tmp_path / "t.csv").open("w", newline="") as file:
         cells = [[*(repr(x).replace(".", mark) for x in row[:2]), row[2]] for row in rows]
         csv.writer(file, delimiter=delimiter).writerows([["x", "y", "note"], *cells])

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 
 from benchmarks import nist_linear
 from jaxgd.linalg import ridge, ridge_cv, ridge_path, solvers
-from jaxgd.linalg.data import sparse
 from tests.linalg.references import assert_same_model, awkward_problems, exact, flat, table
 
 STEPS = np.arange(5)[:, None]
@@ -188,8 +187,8 @@ def test_a_model_from_a_frame_refuses_another_order_of_columns(library):
 
 @pytest.mark.parametrize("kind", [scipy.sparse.csc_matrix, scipy.sparse.coo_array])
 @pytest.mark.parametrize("shape", [(600, 30), (30, 600)])
-def test_sparse_equals_dense(kind, shape, monkeypatch):
-    monkeypatch.setattr(sparse, "_MOST_DENSE", 0)
+def test_sparse_equals_dense(kind, shape, tune):
+    tune(densified_entries=0)
     X = kind(scipy.sparse.random_array(shape, density=0.03, rng=0))
     weights, y = np.random.default_rng(0).random((2, shape[0]))
     for fit in [
@@ -203,8 +202,8 @@ def test_sparse_equals_dense(kind, shape, monkeypatch):
             assert_allclose(found, expected, atol=1e-11, strict=True)
 
 
-def test_memory_grows_with_neither_the_rows_nor_the_grid(monkeypatch):
-    monkeypatch.setattr("jaxgd.linalg.data.rows._HOST_BLOCK", 2**15)
+def test_memory_grows_with_neither_the_rows_nor_the_grid(tune):
+    tune(host_block_entries=2**15)
 
     def peak(n, count, folds):
         X, y = table(n, 8)

@@ -119,9 +119,8 @@ def test_compiled_ridge_reaches_the_last_digit():
     assert nist_linear.digits(np.roll(flat(model), 1), certified) > 14.5
 
 
-def test_compiled_blocks_count_every_row_once(monkeypatch):
-    monkeypatch.setattr("jaxgd.linalg.data.rows._HOST_BLOCK", 16)
-    monkeypatch.setattr("jaxgd.linalg.data.rows._ACCELERATOR_BLOCK", 16)
+def test_compiled_blocks_count_every_row_once(tune):
+    tune(host_block_entries=16, device_block_entries=16)
     X, y = map(np.float32, table(37, 2))
     weights = np.arange(37) // 8
     model = jax.jit(ridge, static_argnames="intercept")(X, y, 1, intercept=True, weights=weights)

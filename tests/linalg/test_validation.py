@@ -52,8 +52,8 @@ def test_leave_one_out_where_leverage_nears_one(kind, intercept):
     )
 
 
-def test_more_rows_with_their_own_column_than_can_be_refitted(monkeypatch):
-    monkeypatch.setattr("jaxgd.linalg.held_out.leverage._REFIT_BUDGET", 0)
+def test_more_rows_with_their_own_column_than_can_be_refitted(tune):
+    tune(refit_operations=0)
     X, y = table(30, 2)
     X, lams = np.c_[X, np.eye(30, 20)], [0, 1e-12, 1]
     cv, refits = (ridge_cv(X, y, lams, folds=folds, intercept=True) for folds in (None, 30))
@@ -61,8 +61,8 @@ def test_more_rows_with_their_own_column_than_can_be_refitted(monkeypatch):
 
 
 @pytest.mark.parametrize("own_columns", [0, 10])
-def test_every_outlier_is_refitted_however_many(monkeypatch, own_columns):
-    monkeypatch.setattr("jaxgd.linalg.held_out.leverage._REFIT_BUDGET", 0)
+def test_every_outlier_is_refitted_however_many(tune, own_columns):
+    tune(refit_operations=0)
     X, y = table(60, 14)
     X[range(12), range(12)] = 999_999_999
     X, lams = np.c_[X, np.eye(60, own_columns)[::-1]], [1e-3, 1]

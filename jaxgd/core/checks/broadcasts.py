@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from jaxgd.core.tracing.jaxprs import propagate, shape
+from jaxgd.core.tracing.graphs import shape
+from jaxgd.core.tracing.jaxprs import propagate
 from jaxgd.core.tracing.staging import Program
 
 _BINARY = frozenset({"add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"})

@@ -157,6 +157,15 @@ def n_rows(cost: Callable[..., Any], data: tuple[Any, ...]) -> int:
     return next(iter(counts.values()), 0)
 
 
+def bound(cost: Callable[..., Any], data: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The cost with `n_rows` filled, if it declares that, and the data as arrays."""
+    cost = with_checked_keywords(cost)
+    data = as_data(cost, data)
+    if declares(cost, "n_rows", 1 + len(data)) and (rows := n_rows(cost, data)):
+        cost = functools.partial(cost, n_rows=rows)
+    return cost, data
+
+
 def stage_cost(cost: Callable[..., Any], params: Any, *rest: Any) -> Staged:
     """Stages `cost(params, *rest) -> (value, metrics)`, and checks that it is a sound cost."""
 

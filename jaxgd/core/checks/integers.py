@@ -13,7 +13,8 @@ import numpy as np
 from jax.core import Tracer, eval_context
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from jaxgd.core.tracing.jaxprs import equations, propagate, shape
+from jaxgd.core.tracing.graphs import dtype, shape
+from jaxgd.core.tracing.jaxprs import equations, propagate
 from jaxgd.core.tracing.staging import Program, Staged
 
 _SUMS = frozenset({"reduce_sum", "cumsum", "dot_general"})
@@ -51,12 +52,8 @@ def _survey(program: Program) -> tuple[bool, bool]:
     return any(map(_is_risky, found)), any(eqn.primitive.name in _HASHING for eqn in found)
 
 
-def _dtype(atom: Any) -> Any:
-    return getattr(atom.aval, "dtype", None)
-
-
 def _is_integer(atom: Any) -> bool:
-    return getattr(_dtype(atom), "kind", None) in ("i", "u")
+    return getattr(dtype(atom), "kind", None) in ("i", "u")
 
 
 def _is_risky(eqn: JaxprEqn) -> bool:
@@ -90,13 +87,13 @@ def _follow(hashes: bool, eqn: JaxprEqn, facts: list[Any]) -> _Known | None:
     if len(values) == len(known) and name not in ("pure_callback", "ffi_call"):
         value = functools.cache(lambda: eqn.primitive.bind(*(v() for v in values), **eqn.params))
     result = eqn.outvars[0]
-    if name in _SELECTING and all(_is_integer(v) or _dtype(v) == np.bool_ for v in eqn.invars):
+    if name in _SELECTING and all(_is_integer(v) or dtype(v) == np.bool_ for v in eqn.invars):
         chosen = known[name == "select_n" :]
         return _Known(lambda: _hull([end for one in chosen for end in one.bounds()]), value)
-    if not _is_risky(eqn) or (hashes and _dtype(result) in (np.uint32, np.uint64)):
+    if not _is_risky(eqn) or (hashes and dtype(result) in (np.uint32, np.uint64)):
         return value and _Known(functools.cache(lambda: _extremes(value())), value)
     low, high = _bounds(eqn, [operand.bounds() for operand in known])
-    kind = np.iinfo(_dtype(result))
+    kind = np.iinfo(dtype(result))
     if not (kind.min <= low and high <= kind.max):
         if value:
             low, high = _unwrapped(eqn, [v() for v in values], value())

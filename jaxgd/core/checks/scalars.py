@@ -11,7 +11,8 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxgd.core.tracing.jaxprs import propagate, shape
+from jaxgd.core.tracing.graphs import shape
+from jaxgd.core.tracing.jaxprs import propagate
 from jaxgd.core.tracing.staging import Staged
 
 _OPERATIONS = {
@@ -27,7 +28,7 @@ _MOST_ERROR = 1e-3
 def cancels(staged: Staged, *args: Any) -> Any:
     """A mask of the lanes in which float32 cancels. A NumPy vector in `args` has the lanes' values.
 
-    Any other leaf stands for an input that is not known.
+    Any other leaf stands for an input that is not known, as are those after `args`.
     """
     scalars = [(np.float64(v.real), False) for vector in staged.literals for v in vector]
     given = [(v, True) if isinstance(v, np.ndarray) else None for v in jax.tree.leaves(args)]
@@ -49,5 +50,6 @@ def cancels(staged: Staged, *args: Any) -> Any:
         return result, any(swept)
 
     inputs = [None] * len(staged.constants) + scalars + given
+    inputs += [None] * (len(staged.program.jaxpr.invars) - len(inputs))
     propagate(staged.program.jaxpr, inputs, follow, None)
     return functools.reduce(np.logical_or, found)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from jaxgd.core.tracing.graphs import count, shape
 from jaxgd.core.tracing.staging import Program
 
 Fact = TypeVar("Fact")
@@ -47,10 +48,6 @@ def propagate(
             results = [rule(eqn, operands)] * len(eqn.outvars)
         facts.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
-
-
-def shape(atom: Any) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())
 
 
 @functools.lru_cache(maxsize=512)
@@ -110,8 +107,8 @@ def _effort(jaxpr: Jaxpr) -> Effort:
             operations += trips * sum(part.operations for part in inner)
             values += trips * sum(part.values for part in inner)
             continue
-        made = sum(math.prod(shape(v)) for v in eqn.outvars)
-        read = max((math.prod(shape(v)) for v in eqn.invars), default=0)
+        made = sum(map(count, eqn.outvars))
+        read = max(map(count, eqn.invars), default=0)
         operations += max(read, made * _operations_each(eqn))
         values += made
     return Effort(operations, values)

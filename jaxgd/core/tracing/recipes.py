@@ -45,7 +45,8 @@ def once(make: Callable[[], Made], code: Any, arguments: Any, params: Any) -> Ma
         recipe = _recipe(code, _is_plain(jax.tree.structure(params)), 0)
     except _OpaqueError:
         return make()
-    known = _remembered((recipe, structure, *map(jax.typeof, leaves), context().shape))
+    kinds = (x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in leaves)
+    known = _remembered((recipe, structure, *kinds, context().shape))
     if not known:
         known.append(make())
     return known[0]

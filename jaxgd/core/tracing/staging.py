@@ -9,21 +9,17 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jax.extend.core import (
-    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
-    Jaxpr,
-    JaxprEqn,
-    Literal,
-    Var,
-    jaxpr_as_fun,
-)
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from jaxgd.core.pytrees import pytree, static
+from jaxgd.core.tracing.graphs import as_function, expanded
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +30,17 @@ class Program:
     output: Any  # the tree structure of the result
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Staged:
     """A function as a pytree. Call it with arguments shaped like those that it was staged on."""
 
-    program: Program = field(metadata={"static": True})
+    program: Program = static()
     constants: tuple[Any, ...]  # arrays that it closed over
     literals: tuple[Any, ...]  # its float scalars, in one vector for each dtype
 
     def __call__(self, *args: Any) -> Any:
         scalars = [scalar for vector in self.literals for scalar in jnp.unstack(vector)]
-        run = jaxpr_as_fun(ClosedJaxpr(self.program.jaxpr, ()))
+        run = as_function(self.program.jaxpr)
         return self.program.output.unflatten(run(*self.constants, *scalars, *jax.tree.leaves(args)))
 
     @property
@@ -70,7 +65,7 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
             "jnp.asarray(a)[i] for a[i]. The error above this one shows the line."
         ) from error
     # Every cache would keep alive the arrays that a `jit` has closed over.
-    whole, constants = inlined(closed.jaxpr, closed.consts, _embeds_arrays)
+    whole, constants = expanded(closed.jaxpr, closed.consts, _embeds_arrays)
     jaxpr, literals = _open(whole, len(constants))
     output = jax.tree.structure(shapes)
     program = _programs((structure(jaxpr), output)).setdefault("only", Program(jaxpr, output))
@@ -82,38 +77,6 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
 @functools.lru_cache(maxsize=512)
 def _programs(key: Hashable) -> dict[str, Program]:
     return {}
-
-
-def inlined(jaxpr: Jaxpr, constants: Any, wanted: Callable[[JaxprEqn], bool]) -> tuple[Jaxpr, Any]:
-    """The jaxpr with the body of each `jit` that is `wanted` in its place, and its constants,
-    which are its leading inputs.
-    """
-    if not any(map(wanted, jaxpr.eqns)):
-        return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), constants
-    hoisted, eqns = dict(zip(jaxpr.constvars, constants, strict=True)), []
-
-    def inline(body: Jaxpr, atoms: dict[Any, Any]) -> list[Any]:
-        def read(atom: Any) -> Any:
-            return atom if isinstance(atom, Literal) else atoms[atom]
-
-        for eqn in body.eqns:
-            operands = [*map(read, eqn.invars)]
-            if wanted(eqn):
-                called = eqn.params["jaxpr"]
-                own = [Var(variable.aval) for variable in called.jaxpr.constvars]
-                hoisted.update(zip(own, called.consts, strict=True))
-                inputs = [*called.jaxpr.constvars, *called.jaxpr.invars]
-                results = inline(called.jaxpr, dict(zip(inputs, own + operands, strict=True)))
-            else:
-                results = [Var(variable.aval) for variable in eqn.outvars]
-                eqns.append(eqn.replace(invars=operands, outvars=results))
-            atoms.update(zip(eqn.outvars, results, strict=True))
-        return [*map(read, body.outvars)]
-
-    results = inline(jaxpr, {v: v for v in (*jaxpr.constvars, *jaxpr.invars)})
-    inputs = [*hoisted, *jaxpr.invars]
-    whole = jaxpr.replace(constvars=[], invars=inputs, eqns=eqns, outvars=results)
-    return whole, [*hoisted.values()]
 
 
 def _embeds_arrays(eqn: JaxprEqn) -> bool:
@@ -177,7 +140,7 @@ _nested: weakref.WeakKeyDictionary[Any, dict[bool, Hashable]] = weakref.WeakKeyD
 
 
 def _parameter(value: Any, rules: bool) -> Hashable:
-    if isinstance(value, ClosedJaxpr | Jaxpr):
+    if isinstance(getattr(value, "jaxpr", value), Jaxpr):
         known = _nested.setdefault(value, {})
         if rules not in known:
             constants = map(_digest, getattr(value, "consts", ()))
@@ -196,7 +159,7 @@ def _derivative(eqn: JaxprEqn, within: Jaxpr) -> Hashable:
         # A rule has no derivative in what it closed over, and those values come first.
         fixed = eqn.invars[: eqn.params["num_consts"]]
         moving = {i: arg for i, arg in enumerate(args) if inputs[i] not in fixed}
-        run = jaxpr_as_fun(ClosedJaxpr(alone, ()))
+        run = as_function(alone)
         result, back = jax.vjp(lambda m: run(*(m.get(i, a) for i, a in enumerate(args))), moving)
         return back(result)
 

@@ -1,21 +1,19 @@
 """Finds the sum over rows in a staged cost, so that its terms can be told apart."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jaxgd.core.tracing.jaxprs import shape
-from jaxgd.core.tracing.staging import Program, Staged, inlined
+from jaxgd.core.tracing.graphs import count, dependents, expanded, part
+from jaxgd.core.tracing.staging import Program, Staged
 
 
 def weighted(cost: Staged, parameters: range) -> tuple[Callable[..., Any], Any] | None:
-    """`f(weights, *args)`, the cost with a weight on each term of its longest sum, and weights
-    of one. None if no sum depends on the inputs `parameters`.
+    """`f(weights, *args)`, the cost with a weight on each term of its longest sum, and their
+    shape. None if no sum depends on the inputs `parameters`.
     """
     found = _weighted(cost.program, parameters)
     if found is None:
@@ -25,24 +23,20 @@ def weighted(cost: Staged, parameters: range) -> tuple[Callable[..., Any], Any] 
     def call(weights: jax.Array, *args: Any) -> Any:
         return Staged(program, cost.constants, cost.literals)(*args, weights)
 
-    return call, jnp.ones(aval.shape, aval.dtype)
+    return call, aval
 
 
 @functools.lru_cache(maxsize=512)
 def _weighted(program: Program, parameters: range) -> tuple[Program, Any] | None:
-    jaxpr, _ = inlined(program.jaxpr, (), lambda eqn: eqn.primitive.name == "jit")
-    varying, needed = {jaxpr.invars[i] for i in parameters}, {*_variables(jaxpr.outvars[:1])}
-    for eqn in jaxpr.eqns:
-        varying.update(eqn.outvars if varying.intersection(_variables(eqn.invars)) else ())
-    for eqn in reversed(jaxpr.eqns):
-        needed.update(_variables(eqn.invars) if needed.intersection(eqn.outvars) else ())
+    jaxpr, _ = expanded(program.jaxpr, (), lambda eqn: eqn.primitive.name == "jit")
+    value = part(jaxpr, jaxpr.invars, jaxpr.outvars[:1])
+    varying = dependents(value, [jaxpr.invars[i] for i in parameters])
     sums = [
-        (math.prod(shape(eqn.invars[0])), i)
+        (count(eqn.invars[0]), i)
         for i, eqn in enumerate(jaxpr.eqns)
         if eqn.primitive.name in ("reduce_sum", "dot_general")
-        and math.prod(shape(eqn.outvars[0])) == 1
+        and count(eqn.outvars[0]) == 1
         and eqn.outvars[0] in varying
-        and eqn.outvars[0] in needed
     ]
     if not sums:
         return None
@@ -58,7 +52,3 @@ def _weighted(program: Program, parameters: range) -> tuple[Program, Any] | None
     eqns = [*jaxpr.eqns[:at], *new, *jaxpr.eqns[at + 1 :]]
     jaxpr = jaxpr.replace(invars=[*jaxpr.invars, weights], eqns=eqns)
     return Program(jaxpr, program.output), terms.aval
-
-
-def _variables(atoms: Any) -> list[Var]:
-    return [atom for atom in atoms if isinstance(atom, Var)]

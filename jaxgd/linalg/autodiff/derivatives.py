@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.linalg.backend import Array, divide
+from jaxgd.core.backend import Array
+from jaxgd.linalg.backend import divide
 from jaxgd.linalg.data.placement import traced_rows
 from jaxgd.linalg.data.rows import Rows, dispatched
 from jaxgd.linalg.roots import weighted
 
 
-class Frame(NamedTuple):
+class Factors(NamedTuple):
     """What derivatives need of an SVD."""
 
     basis: Array
@@ -30,7 +31,7 @@ def differentiable(
     y: Array,
     weights: Array | None,
     lam: Array,
-    frame: Frame,
+    factors: Factors,
     is_path: bool,
     intercept: bool,
     axes: tuple[str, ...],
@@ -42,11 +43,11 @@ def differentiable(
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):
-        X, x_shift = _near_zero(X, frame.mean[:d], intercept)
-        y, y_shift = _near_zero(y, frame.mean[d:], intercept)
+        X, x_shift = _near_zero(X, factors.mean[:d], intercept)
+        y, y_shift = _near_zero(y, factors.mean[d:], intercept)
         weights = None if weights is None else jnp.asarray(weights, float)
         lam = jnp.asarray(lam, float).reshape((-1, 1, 1) if is_path else (1, 1, -1))
-        coef, level, freedom = _placed_equations(X, y, weights, frame, lam, intercept, axes)
+        coef, level, freedom = _placed_equations(X, y, weights, factors, lam, intercept, axes)
         level = level + y_shift - x_shift @ coef
     return (coef, level, freedom) if is_path else (coef[0], level[0])
 
@@ -65,18 +66,18 @@ def _placed_equations(
     X: Array,
     y: Array,
     weights: Array | None,
-    frame: Frame,
+    factors: Factors,
     lam: Array,
     intercept: bool,
     axes: tuple[str, ...],
 ) -> tuple[Array, Array, Array]:
     rows = traced_rows(X, y, weights, intercept=intercept, axes=axes)
-    return _normal_equations(rows, frame, lam)
+    return _normal_equations(rows, factors, lam)
 
 
 @dispatched
-def _normal_equations(rows: Rows, frame: Frame, lam: Array) -> tuple[Array, Array, Array]:
-    d, basis, values = rows.d, frame.basis, frame.values
+def _normal_equations(rows: Rows, factors: Factors, lam: Array) -> tuple[Array, Array, Array]:
+    d, basis, values = rows.d, factors.basis, factors.values
     data = jnp.concatenate([rows.X, rows.y], axis=1)
     weights = jnp.ones((rows.n, 1)) if rows.weights is None else rows.weights[:, None]
     sums, total = jax.lax.psum(((weights * data).sum(0), weights.sum()), rows.axes)

@@ -14,24 +14,29 @@ import numpy as np
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
-from jaxgd.linalg.autodiff.derivatives import Frame, differentiable
-from jaxgd.linalg.backend import Array, is_traced
+from jaxgd.core.backend import Array, is_traced
+from jaxgd.linalg.autodiff.derivatives import Factors, differentiable
 from jaxgd.linalg.data.placement import library_settings, row_axes, solve_now, traced_rows
-from jaxgd.linalg.data.problems import Problem
+from jaxgd.linalg.data.problems import Regression
 from jaxgd.linalg.data.rows import Rows
 from jaxgd.linalg.factorisations.svd import SVD
 
 _NAMES = ("X", "y", "weights", "lam")
 
 
-class Solver(NamedTuple):
+class RidgeSolver(NamedTuple):
     answer: Callable[[Rows, Array], Any]
     answer_and_svd: Callable[[Rows, Array], tuple[Any, SVD]]
     is_path: bool
 
 
 def run(
-    solver: Solver, problem: Problem, lam: Array, intercept: bool, dtype: Any, arrange: Callable
+    solver: RidgeSolver,
+    problem: Regression,
+    lam: Array,
+    intercept: bool,
+    dtype: Any,
+    arrange: Callable,
 ) -> Any:
     """`arrange` of the solver's outputs, whether or not the arguments are being traced."""
     given = dict(zip(_NAMES, (*problem[:3], lam), strict=True))
@@ -56,11 +61,11 @@ def run(
     def _(primals: Any, tangents: Any) -> Any:
         (traced,), (changes,) = primals, tangents
         changes = {name: t for name, t in changes.items() if not isinstance(t, SymbolicZero)}
-        value, frame = opaque(_with_frame(solver), jax.lax.stop_gradient(traced))
+        value, factors = opaque(_with_factors(solver), jax.lax.stop_gradient(traced))
 
         def smooth(moving: dict[str, Array]) -> Any:
             X, y, weights, lam = (given | traced | moving).values()
-            outputs = differentiable(X, y, weights, lam, frame, solver.is_path, intercept, axes)
+            outputs = differentiable(X, y, weights, lam, factors, solver.is_path, intercept, axes)
             return jax.tree.map(lambda array: array.astype(dtype), outputs)
 
         rough, change = jax.jvp(smooth, ({name: traced[name] for name in changes},), (changes,))
@@ -71,12 +76,12 @@ def run(
 
 
 @functools.cache
-def _with_frame(solver: Solver) -> Callable[[Rows, Array], Any]:
-    def answer_and_frame(rows: Rows, lam: Array) -> Any:
+def _with_factors(solver: RidgeSolver) -> Callable[[Rows, Array], Any]:
+    def answer_and_factors(rows: Rows, lam: Array) -> Any:
         answer, svd = solver.answer_and_svd(rows, lam)
-        return answer, Frame(svd.basis, svd.values, svd.centre.origin + svd.centre.offset)
+        return answer, Factors(svd.basis, svd.values, svd.centre.origin + svd.centre.offset)
 
-    return answer_and_frame
+    return answer_and_factors
 
 
 class _Bits(NamedTuple):

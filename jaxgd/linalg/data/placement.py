@@ -11,13 +11,14 @@ import numpy as np
 from jax.core import Tracer, eval_context
 
 from jaxgd.core.arrays import is_table
+from jaxgd.core.backend import Array, is_traced
 from jaxgd.core.precision import lenient
-from jaxgd.linalg.backend import Array, is_traced, stop_unless_finite
-from jaxgd.linalg.data.problems import Problem, check_size
+from jaxgd.linalg.backend import stop_unless_finite
+from jaxgd.linalg.data.problems import Regression, check_size
 from jaxgd.linalg.data.rows import Rows, beside, by_rows
 
 
-def answer_dtype(problem: Problem, lam: Any) -> Any:
+def answer_dtype(problem: Regression, lam: Any) -> Any:
     """The promoted floating dtype, or None for NumPy's float64.
 
     X decides, because a float32 model is of no use on float64 rows such as timestamps.
@@ -54,7 +55,7 @@ def row_axes(X: Array) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def placed(problem: Problem, intercept: bool, dtype: Any) -> Iterator[Rows]:
+def placed(problem: Regression, intercept: bool, dtype: Any) -> Iterator[Rows]:
     """The rows of concrete data, in a scope that computes in float64 and explains a NaN."""
     X, y, weights = problem[:3]
     axes, precise = (), dtype is None or dtype == np.float64
@@ -90,7 +91,7 @@ def library_settings() -> Iterator[None]:
         yield
 
 
-def deliver(answer: Any, problem: Problem, dtype: Any) -> Any:
+def deliver(answer: Any, problem: Regression, dtype: Any) -> Any:
     """NumPy arrays as `answer_dtype` promised, on the data's devices. For use inside `placed`."""
     leaves, structure = jax.tree.flatten(answer)
     leaves = [np.asarray(leaf, dtype)[()] for leaf in leaves]
@@ -103,7 +104,12 @@ def deliver(answer: Any, problem: Problem, dtype: Any) -> Any:
 
 
 def solve_now(
-    solver: Callable, problem: Problem, lam: Array, intercept: bool, dtype: Any, arrange: Callable
+    solver: Callable,
+    problem: Regression,
+    lam: Array,
+    intercept: bool,
+    dtype: Any,
+    arrange: Callable,
 ) -> Any:
     """`arrange` works on the host, where slicing a small array costs less than on a device."""
     with placed(problem, intercept, dtype) as rows:

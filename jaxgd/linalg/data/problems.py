@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer, eval_context
 
 from jaxgd.core.arrays import as_array, column_names, first_non_finite
-from jaxgd.linalg.backend import Array
+from jaxgd.core.backend import Array
 
 LARGEST = 16_384  # for the smaller of the row and column counts: 2 GB for each square matrix
 OUT_OF_RANGE = (
@@ -18,7 +18,7 @@ OUT_OF_RANGE = (
 _UNLABELLED = "folds has missing labels, or labels of mixed types: label every row."
 
 
-class Problem(NamedTuple):
+class Regression(NamedTuple):
     X: Array  # (n, d)
     y: Array  # (n, k)
     weights: Array | None  # (n,)
@@ -26,7 +26,7 @@ class Problem(NamedTuple):
     columns: tuple[str, ...] | None
 
     @classmethod
-    def of(cls, X: Any, y: Any, weights: Any) -> "Problem":
+    def of(cls, X: Any, y: Any, weights: Any) -> "Regression":
         """Checks all that can be checked without reading X and y."""
         columns = column_names(X)
         X, y = _real(X, "X"), _real(y.toarray() if hasattr(y, "toarray") else y, "y")

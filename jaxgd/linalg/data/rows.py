@@ -7,36 +7,34 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.linalg.backend import Array, is_traced, namespace
+from jaxgd.core.backend import Array, is_traced, namespace
+from jaxgd.core.pytrees import pytree, static
+from jaxgd.core.tuning import tuning
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Term = Callable[[Array, Array, Array | None], Any]  # of a block's X, y and weights (a column)
 
-_HOST_BLOCK = 2**20  # entries: small enough to stay in the cache between two products
-_ACCELERATOR_BLOCK = 2**26
-_STATIC = {"static": True}
 # On a GPU, trying out kernels for each product takes five seconds, and cuBLAS is as fast.
 _NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Rows:
     X: Array  # (n, d), in the user's own dtype
     y: Array  # (n, k)
     weights: Array | None = None  # (n,)
     origin: Array | None = None  # (d + k,), subtracted from each row of X and y as it is read
     chosen: np.ndarray | None = None  # the rows of a subset in host memory
-    intercept: bool = field(default=False, metadata=_STATIC)
-    precise: bool = field(default=True, metadata=_STATIC)  # whether the answer stays in float64
-    axes: tuple[str, ...] = field(default=(), metadata=_STATIC)  # of the mesh, that split the rows
+    intercept: bool = static(default=False)
+    precise: bool = static(default=True)  # whether the answer stays in float64
+    axes: tuple[str, ...] = static(default=())  # of the mesh, that split the rows
 
     @property
     def xp(self) -> Any:
@@ -142,9 +140,9 @@ class Rows:
         return (self.read(slice(start, start + size), **how) for start in range(0, self.n, size))
 
     def _block_size(self, width: int) -> int:
-        on_host = self.xp is np or jax.default_backend() == "cpu"
+        usual = tuning().host_block_entries if self.xp is np else tuning().device_block_entries
         # With many columns, a block has to be long to be worth its d×d total.
-        entries = max(_HOST_BLOCK if on_host else _ACCELERATOR_BLOCK, min(4 * self.d**2, 2**26))
+        entries = max(usual, min(4 * self.d**2, 2**26))
         return max(1, entries // max(self.d, self.y.shape[1], width))
 
 

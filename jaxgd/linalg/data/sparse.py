@@ -4,23 +4,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxgd.linalg.backend import Array
+from jaxgd.core.backend import Array
+from jaxgd.core.tuning import tuning
 from jaxgd.linalg.data.placement import placed
-from jaxgd.linalg.data.problems import Problem
+from jaxgd.linalg.data.problems import Regression
 from jaxgd.linalg.data.rows import Rows
 from jaxgd.linalg.factorisations.svd import times
 from jaxgd.linalg.roots import compress
 
-_MOST_DENSE = 2**24  # entries
 
-
-def narrowed(problem: Problem) -> tuple[Problem, Callable[[Array], Array]]:
+def narrowed(problem: Regression) -> tuple[Regression, Callable[[Array], Array]]:
     """The problem in a basis for the span of its rows, and the way back for coefficients.
 
     A rotation changes no prediction and no penalty. Any other problem is left as it is.
     """
     X, (n, d) = problem.X, problem.X.shape
-    if not hasattr(X, "toarray") or n >= d or n * d <= _MOST_DENSE:
+    if not hasattr(X, "toarray") or n >= d or n * d <= tuning().densified_entries:
         return problem, lambda coef: coef
     with placed(problem, False, None):
         columns = X.T.tocsr()

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd.linalg.backend import Array, cholesky, namespace, solve_lower, solve_upper, squares
+from jaxgd.core.backend import Array, namespace
+from jaxgd.linalg.backend import cholesky, solve_lower, solve_upper, squares
 
 _PROBES = 4
 

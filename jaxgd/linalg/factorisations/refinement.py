@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxgd.linalg.backend import EPS, Array, divide, namespace, squares, while_loop
+from jaxgd.core.backend import Array, namespace, while_loop
+from jaxgd.linalg.backend import EPS, divide, squares
 from jaxgd.linalg.data.rows import Rows
 from jaxgd.linalg.moments import Centre
 
@@ -72,7 +73,7 @@ def refine(
     def go_on(state: Any) -> Array:
         return (state[0].error > tolerance) & (state[2] < _MOST_STEPS)
 
-    return while_loop(xp, go_on, step, (start, start.error, 0))[0]
+    return while_loop(go_on, step, (start, start.error, 0))[0]
 
 
 def _plainly(rows: Rows) -> Correlate:

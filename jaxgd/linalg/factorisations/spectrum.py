@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd.linalg.backend import Array, divide, namespace
+from jaxgd.core.backend import Array, namespace
+from jaxgd.linalg.backend import divide
 
 
 class Spectrum(NamedTuple):
@@ -34,6 +35,12 @@ class Spectrum(NamedTuple):
     def basis(self) -> Array:
         """The columns B, in H's own units, for which `BᵀHB = diag(values)`."""
         return self.vectors / self.scale[:, None]
+
+    @property
+    def root(self) -> Array:
+        """R, with `RᵀR = H` apart from the null directions."""
+        lengths = (abs(self.values) * self.kept) ** 0.5
+        return lengths[:, None] * self.vectors.T * self.scale
 
     @property
     def null_space(self) -> np.ndarray:
@@ -63,8 +70,19 @@ class Spectrum(NamedTuple):
 
 def decompose(matrix: Array, cut: float) -> Spectrum:
     """Scaled eigenvalues within `cut` of zero, relative to the highest, count as null."""
-    xp = namespace(matrix)
-    scale = xp.sqrt(abs(matrix.diagonal()))
-    scale = scale + (scale == 0)
-    values, vectors = xp.linalg.eigh(matrix / scale / scale[:, None])
+    scale, scaled = equilibrated(matrix)
+    values, vectors = namespace(matrix).linalg.eigh(scaled)
     return Spectrum(scale, values, vectors, abs(values) > cut * values[-1])
+
+
+def equilibrated(matrix: Array) -> tuple[Array, Array]:
+    """A scale for each row and column, and the matrix with a unit diagonal that it gives."""
+    scale = namespace(matrix).sqrt(abs(matrix.diagonal()))
+    scale = scale + (scale == 0)
+    return scale, matrix / scale / scale[:, None]
+
+
+def least_squares(matrix: Array, b: Array, cut: float) -> Array:
+    """Solves a square system that need not be symmetric, on the same scale as `decompose`."""
+    scale, scaled = equilibrated(matrix)
+    return namespace(matrix).linalg.pinv(scaled, rtol=cut) @ (b / scale) / scale

@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd.core.backend import Array, namespace, or_zero
 from jaxgd.linalg.backend import (
     EPS,
-    Array,
     divide,
     graded_svd,
-    namespace,
-    or_zero,
     otherwise,
     pivoted_qr,
     solve_upper,

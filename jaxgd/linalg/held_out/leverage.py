@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.linalg.backend import EPS, Array, divide, namespace, squares
+from jaxgd.core.backend import Array, namespace
+from jaxgd.core.tuning import tuning
+from jaxgd.linalg.backend import EPS, divide, squares
 from jaxgd.linalg.data.rows import Rows, Term, dispatched
 from jaxgd.linalg.factorisations.svd import SVD, factorise
 from jaxgd.linalg.held_out.validation import fold_errors, fold_roots, in_pieces
 from jaxgd.linalg.roots import merge
-
-_REFIT_BUDGET = 2**28  # in units of m² d
 
 
 def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
     # Outliers have the smallest margins. Past them come rows that alone use some column, which
     # the formula gets right, and which can be too many to refit.
     d, m = svd.basis.shape
-    most, raw = max(8, _REFIT_BUDGET // (m * m * d + 2**18)), replace(rows, origin=None)
+    most, raw = max(8, tuning().refit_operations // (m * m * d + 2**18)), replace(rows, origin=None)
     worst = np.argsort(trust)[: np.count_nonzero(trust < 1)]
     if len(worst) > most and _each_adds_rank(raw, worst[most:], svd):
         worst = worst[:most]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.linalg.backend import Array
+from jaxgd.core.backend import Array
 from jaxgd.linalg.data.rows import Rows, dispatched
 from jaxgd.linalg.factorisations.svd import SVD, factorise, times
 from jaxgd.linalg.moments import recentred

@@ -1,0 +1,1 @@
+"""The public calls. They check the options once, and plan the lanes."""

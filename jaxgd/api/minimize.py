@@ -1,0 +1,75 @@
+"""Minimises one cost."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxgd.api import continuation
+from jaxgd.api.execution import execute, read_call, takes_options
+from jaxgd.api.groups import call_of
+from jaxgd.api.planning import plan, with_automatic_rates
+from jaxgd.core.precision import accurate_products, lenient
+from jaxgd.core.vectors import take
+from jaxgd.loop.derivatives import run_traced
+from jaxgd.loop.task import Plan
+from jaxgd.problem.settings.grid import Grid, plain
+from jaxgd.results.fit import ConvergenceError, Fit
+from jaxgd.results.parts import part_of
+from jaxgd.verdicts.diagnosis import Failure, diagnose
+from jaxgd.verdicts.status import healthy
+
+
+@takes_options
+@accurate_products()
+def minimize(
+    cost: Callable[..., Any], start: Any, *data: Any, check: bool = True, **options: Any
+) -> Fit:
+    """Minimises `cost(params, *data)` in a compiled loop.
+
+    Args:
+        cost: A pure JAX function that returns a scalar. If it has a parameter `key` it gets a fresh
+            one at each step, and if it has `n_rows`, the row count of all the data.
+        start: A pytree of numbers, a function from a key to one, or a `Fit` to continue.
+        *data: Arrays, lists, frames, series, or pytrees of them.
+        check: False returns a run that is not healthy, and does not raise.
+
+    Raises:
+        ConvergenceError: The run is not healthy. Its `result` holds the run.
+        Interrupted: Ctrl-C was pressed. Its `result` holds the work so far.
+    """
+    call = own = read_call("minimize", cost, start, data, options)
+    grid, lane = Grid({}, ()), np.zeros(1, int)
+    if isinstance(call.start, Fit):
+        given = [name for name, value in options.items() if value is not None]
+        axes, prepare, columns = continuation.inherited(call, grid, call.start, given)
+        own, grid = call_of(call, axes, lane, (), prepare), Grid(columns, ())
+    planned = plan(own, lane)
+    if planned.traced:
+        return _traced(with_automatic_rates(planned), call.start, grid)
+    fit, (planned,) = execute(call, [planned], grid, devices=None, keep=True)
+    if check and not healthy(fit.status):
+        raise ConvergenceError(_message(planned, fit), fit)
+    return fit
+
+
+@lenient()
+def _traced(plan: Plan, start: Any, grid: Grid) -> Fit:
+    if plan.call.options.checkpoint is not None:
+        raise TypeError(
+            "A run inside a JAX transformation cannot stop to save: leave out checkpoint=, or "
+            "call minimize outside. jaxgd.sweep runs and saves many settings at once."
+        )
+    part = part_of(plan, plan.lanes, *run_traced(plan))
+    settings = {name: plain(column[0]) for name, column in grid.settings.items()}
+    fields: Any = vars(part.outcome) | {"settings": settings | dict(part.outcome.settings)}
+    history = continuation.whole_history(part, start, plan.first_step)
+    return Fit(**fields, history=history, path=part.path)
+
+
+@lenient()
+def _message(plan: Plan, fit: Fit) -> str:
+    task, lane = plan.task, take(plan.inputs, 0)
+    cost, start = task.cost(lane, fit.steps), plan.start.single(lane.settings)
+    solver = plan.method.is_plain_descent, task.solver.has_line_search
+    return diagnose(Failure(plan.call, task.criteria, fit, cost, start, *solver))

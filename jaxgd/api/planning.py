@@ -1,0 +1,104 @@
+"""Turns a call into a plan for the loop. Mistakes are found here, before any step."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from jaxgd import solvers
+from jaxgd.analytic.proof import obstacle
+from jaxgd.core.backend import is_traced
+from jaxgd.core.checks.inputs import parameter_inputs
+from jaxgd.core.precision import lenient
+from jaxgd.core.tracing.recipes import context
+from jaxgd.core.tuning import tuning
+from jaxgd.core.vectors import alike, real_dtype, shapes, take
+from jaxgd.loop.schedule import schedule_of
+from jaxgd.loop.task import Plan, Task, stage_solver
+from jaxgd.problem import data as kinds_of_data
+from jaxgd.problem.call import Call
+from jaxgd.problem.data.base import Inputs
+from jaxgd.problem.functions import stage_objective
+from jaxgd.problem.objective import BoundCost
+from jaxgd.problem.settings.keywords import with_run_size
+from jaxgd.problem.start import Start, start_and_settings
+from jaxgd.solvers.base import Method, Solver
+from jaxgd.verdicts.status import Criteria
+
+
+def plan(call: Call, lanes: np.ndarray) -> Plan:
+    options, rows = call.options, call.rows
+    length = options.length(rows)
+    call = with_run_size(call, length if options.fixed_length else None, options.batch_size or rows)
+    method = solvers.choose(call)
+    start, settings = start_and_settings(call, method.rate)
+    (data, inputs), like = kinds_of_data.choose(call, settings), start.like
+    if (noisy := data.is_sampled or call.takes("key")) and not options.fixed_length:
+        raise ValueError(
+            "With minibatches or a cost that takes `key`, each step sees another cost, so "
+            "convergence cannot be judged. Pass steps= or epochs=."
+        )
+    whole = data.whole(take(inputs.index, 0))
+    batch = data.step_shapes() if data.is_sampled else None
+    objective = stage_objective(call, like, whole, settings, batch)
+    solver = stage_solver(method, objective, data, like, inputs)
+    criteria = _criteria(call, objective.on_all(whole, settings), like, method, noisy)
+    if noisy and solver.skips_non_finite:
+        criteria = dataclasses.replace(criteria, skips_bad_batches=True)
+    has_metrics = bool(objective.record or objective.cost.result[1])
+    schedule = schedule_of(call, call.first_step + length, has_metrics)
+    limits = tuning().block_operations, tuning().parallel_certificate_values
+    task = Task(objective, data, solver, schedule, criteria, *limits)
+    # Under jit every call gives a tracer, as `context` does, even if no argument is one.
+    traced = is_traced((context(), task, start, settings))
+    return Plan(task, _continued(start, solver), inputs, lanes, call, method, traced)
+
+
+def _criteria(call: Call, cost: BoundCost, like: Any, method: Method, noisy: bool) -> Criteria:
+    options, adaptive, function = call.options, isinstance(method.rate, str), cost.function
+    tol = None if options.fixed_length else options.tol or cost.default_tolerance(like)
+    plain = method.is_plain_descent and not (tol or noisy or cost.constrained or adaptive)
+    return Criteria(
+        tol and np.asarray(tol, real_dtype(like)),
+        options.patience and np.int32(options.patience),
+        eps=cost.eps(like),
+        compensated=tol is not None and tol < 1e6 * cost.eps(like),
+        noisy=noisy,
+        adaptive=adaptive,
+        has_exact_limit=plain and not obstacle(function.program, parameter_inputs(function, like)),
+    )
+
+
+def _continued(start: Start, solver: Solver) -> Start:
+    if start.state is None:
+        return start
+    state = solver.continued(start.state, start.params)
+    if not alike(shapes(state, drop=start.by_lane), shapes(solver.state_shapes)):
+        raise ValueError(
+            "The run to continue has the state of another optimizer. Pass the same optimizer, "
+            "or start afresh from its .params."
+        )
+    return dataclasses.replace(start, state=state)
+
+
+def with_automatic_rates(plan: Plan) -> Plan:
+    if not plan.task.criteria.adaptive:
+        return plan
+    with lenient():
+        curvature = _sharpness(*jax.lax.stop_gradient((plan.task, plan.start, plan.inputs)))
+        curvature = curvature if isinstance(curvature, Tracer) else np.asarray(curvature)
+        settings = plan.inputs.settings | {"learning_rate": 1 / curvature}
+    if isinstance(curvature, np.ndarray) and (curvature == 0).any():
+        raise ValueError(
+            'learning_rate="auto" follows the curvature at the start, and there is none. '
+            "Give a rate, or find one with jaxgd.sweep."
+        )
+    return dataclasses.replace(plan, inputs=plan.inputs._replace(settings=settings))
+
+
+@jax.jit
+def _sharpness(task: Task, start: Start, inputs: Inputs) -> jax.Array:
+    starts = start.spread(inputs.settings)[0]
+    return jax.lax.map(lambda lane: task.cost(lane[0]).sharpness(lane[1]), (inputs, starts))

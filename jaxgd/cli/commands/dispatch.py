@@ -1,0 +1,37 @@
+"""Runs a command: reads the file, fits, and hands out the report."""
+
+import dataclasses
+import sys
+from argparse import Namespace
+
+import jax
+
+from jaxgd.cli.commands.demo import demo
+from jaxgd.cli.commands.descent import fit, sweep
+from jaxgd.cli.commands.ridge import ridge
+from jaxgd.cli.reading.sources import Request
+from jaxgd.cli.reading.table import read
+from jaxgd.cli.writing import output
+
+_COMMANDS = {"ridge": ridge, "fit": fit, "sweep": sweep}
+_LARGE_FILE = 50e6
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.command == "demo":
+        print(demo())
+        return
+    output.check_destinations(arguments.file, arguments.output, arguments.plot)
+    request = Request(*(getattr(arguments, field.name) for field in dataclasses.fields(Request)))
+    if sys.stderr.isatty() and (size := request.file.stat().st_size) > _LARGE_FILE:
+        print(f"Reading {size / 1e6:,.0f} MB...", file=sys.stderr)
+    logistic = getattr(arguments, "loss", None) == "logistic"
+    with read(request, two_classes=logistic) as table, jax.enable_x64(True):
+        report = _COMMANDS[arguments.command](table, arguments)
+        for notice in table.notices:
+            print(notice, file=sys.stderr)
+        print(output.as_json(table, report) if arguments.json else report.text, flush=True)
+        if arguments.output:
+            output.save(table, report, arguments.output)
+        if arguments.plot:
+            output.plot(table, report, arguments.plot)

@@ -1,0 +1,1 @@
+"""Reads a table from a user's file."""

@@ -1,0 +1,1 @@
+"""Lays results out for a terminal or a file."""

@@ -1,0 +1,89 @@
+"""Tunes one optimizer by a series of sweeps: it widens the grid, then closes in on the winner."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.analytic import Problem
+from jaxgd.api.sweep import sweep
+from jaxgd.comparison.entries import Entry
+from jaxgd.comparison.tracking import hold, tracked
+from jaxgd.problem.settings import grid as grids
+from jaxgd.results.history import History
+from jaxgd.search.axes import Axis
+from jaxgd.verdicts.status import Status
+
+_MOST_ROUNDS = 30
+# Every round keeps from 129 to 255 steps of history, so that all share one compiled loop.
+_SHORTEST, _RECORDED = 128, 255
+
+
+class Trial(NamedTuple):
+    """The winner of one sweep. The counts are infinite if it did not reach the target."""
+
+    settings: dict[str, Any]
+    steps: float
+    gradients: float
+    error: float
+    history: History
+    edges: tuple[str, ...]
+
+
+def tune(problem: Problem, entry: Entry, target: float, max_steps: int, progress: bool) -> Trial:
+    optimizer = tracked(entry.optimizer, problem.error, target)
+    axes = {name: Axis.of(name, values) for name, values in entry.axes.items()}
+    budget, most, trials = _SHORTEST, int(max_steps + hold(max_steps)), []
+    while len(trials) < _MOST_ROUNDS:
+        trial = _round(problem, optimizer, axes, min(budget, most), progress)
+        trials.append(trial)
+        if trial.steps < np.inf:  # no later round need go on for longer than this took
+            budget = max(_SHORTEST, int(1.02 * trial.steps + hold(trial.steps)))
+        elif budget < most:
+            budget *= 4
+            axes |= {name: axes[name].around(trial.settings[name]) for name in trial.edges}
+            continue
+        if not trial.edges and all(axis.fine for axis in axes.values()):
+            break
+        axes = {name: axis.around(trial.settings[name]) for name, axis in axes.items()}
+    return min(reversed(trials), key=lambda trial: trial.steps)
+
+
+def _round(
+    problem: Problem, optimizer: Any, axes: dict[str, Axis], steps: int, progress: bool
+) -> Trial:
+    over = {
+        f"optimizer.{name}" if name != "learning_rate" else name: a.values
+        for name, a in axes.items()
+    }
+    runs = sweep(
+        problem.cost,
+        problem.start,
+        *problem.data,
+        over=over or {"seed": [0]},
+        optimizer=optimizer,
+        steps=steps,
+        record={"error": problem.error},
+        history=np.linspace(0, steps, _RECORDED).astype(int),
+        progress=progress,
+    )
+    needed, gradients, error = np.full((3, len(runs)), np.inf)
+    for lanes in grids.members(runs.stack):
+        _, approach = runs.part(lanes).outcome.state
+        needed[lanes], gradients[lanes] = np.where(approach.reached(), approach.needed, np.inf)
+        sound = (runs.status[lanes] == Status.COMPLETED) & np.isfinite(approach.error)
+        error[lanes] = np.where(approach.reached() | sound, approach.error, np.inf)
+
+    # Of equals, the one in the middle wins, so that a setting with no effect is left alone.
+    places = np.indices(runs.shape).reshape(len(runs.shape), -1).T
+    winner = np.lexsort((abs(places - np.array(runs.shape) // 2).sum(1), error, needed))[0]
+    if error[winner] > 0.999 and "learning_rate" in axes and axes["learning_rate"].scale:
+        # Nothing got anywhere: go on from the largest harmless rate, or else from the smallest.
+        rates = runs.settings["learning_rate"]
+        winner = np.where(error < 1.001, -rates, rates).argmin()
+    settings = {
+        name: grids.plain(runs.settings[key][winner]) for name, key in zip(axes, over, strict=True)
+    }
+    edges = tuple(name for name, axis in axes.items() if axis.on_edge(settings[name]))
+    return Trial(
+        settings, needed[winner], gradients[winner], error[winner], runs[winner].history, edges
+    )

@@ -1,0 +1,112 @@
+"""Every threshold that depends on the hardware. None changes a result by more than rounding.
+
+Work is counted in arithmetic operations, and memory in numbers unless a name says bytes.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """The defaults are for a CPU, and lie where timings cross over."""
+
+    # Chunks: how long the host leaves the loop alone.
+    chunk_seconds: float = 0.25
+    chunk_steps: tuple[int, int] = (1, 2**30)  # the fewest and the most
+    first_chunk_steps: int = 256
+    first_chunk_operations: float = 1e9  # for each thread
+    quiet_seconds: float = 2.0  # before a progress bar appears
+
+    # Verdicts and bookkeeping run in NumPy, and are never compiled, if steps outweigh that.
+    host_operations: float = 3e7  # the fewest, in a lane's step
+    host_parameters: float = 2**16  # the most, in all lanes
+
+    # The compiled loop.
+    block_operations: float = 0  # steps of all lanes that take fewer go in blocks
+    certify_in_loop: bool = False
+    parallel_certificate_values: float = 0  # certificates that need fewer are vmapped
+
+    # Pools and their batches.
+    pool_bytes: int | None = None  # by default a quarter of the device's memory, or 1 GiB
+    copied_bytes: int = 2**14  # a call copies such an array sooner than `device_put` does
+    shrink_operations: float = 2e5  # that a smaller batch must save in a step, to be compiled
+    shrink_steps: int = 5000  # in a shorter run, each step must save that much more
+    unbatched_lanes: int = 8  # a batch this small is slower than its lanes one after another
+
+    # Threads.
+    cores: int | None = None  # by default, those that the process may use
+    thread_operations: float = 2e8  # in a batch's whole run, which then outweigh the host's share
+    batches_per_thread: int = 4  # of sequential lanes, so that no thread idles when some end
+    lanes_per_shuffle: int = 8  # each batch shuffles the rows for every seed
+    lanes_per_read: int = 8  # of data that are too large for the cache
+    cache_values: float = 2**18
+    batch_values: int = 2**21  # a vmapped batch that makes more leaves the cache
+    fewest_split_lanes: int = 128  # a smaller batch gains less by the cache than it loses
+    vector_lanes: int = 8
+    sequential_operations: float = 5e4  # in a lane's step, from which its products fill a core
+    sequential_reuse: float = 20  # operations for each number that the lanes share
+    sequential_lanes: int = 16
+
+    # Fast paths. The GPU's figures are an H100's.
+    reduction_operations: float = 5e6  # what the host's share of one quadratic reduction is worth
+    kernel_rows: int = 512  # the fewest
+    tiled_entries: float = 2**24  # of X, from which row tiles pay
+    tiled_predictions: float = 2**21
+    tile_entries: int = 2**20
+    tile_predictions: int = 2**16
+    hopper: bool | None = None  # whether the GPU kernels can run: by default, the device says
+    whole_loop_operations: float = 1e6
+    whole_loop_lanes: int = 2048
+    one_pass_entries: float = 2**23
+    many_lanes_predictions: float = 2**21
+    many_lanes_fewest: int = 16  # it takes as long for one lane as for 64
+
+    # Linear algebra, and tables in files.
+    dense_derivative_parameters: int = 512  # up to this, a minimum's derivative is a dense solve
+    host_block_entries: int = 2**20  # small enough to stay in the cache between two products
+    device_block_entries: int = 2**20
+    rough_gram_operations: float = math.inf  # from which a float64 Gram matrix is most of the time
+    densified_entries: int = 2**24  # of a wide sparse matrix
+    refit_operations: int = 2**28  # for the rows whose leave-one-out error needs a fit of its own
+    block_cells: int = 2**20
+    held_cells: int = 2**24
+    logistic_cells: int = 2**27
+
+
+ACCELERATOR: dict[str, Any] = {
+    "first_chunk_operations": 1e12,
+    "host_parameters": 0,
+    "block_operations": 1e10,  # about a millisecond
+    "certify_in_loop": True,
+    "parallel_certificate_values": 2**28,
+    "copied_bytes": 0,
+    "shrink_operations": 2e8,
+    "unbatched_lanes": 0,
+    "thread_operations": math.inf,
+    "device_block_entries": 2**26,
+    "rough_gram_operations": 2**33,
+}
+"""Where a GPU differs. `tuned(**ACCELERATOR)` runs its code paths on any machine."""
+
+_FOR_CPU, _FOR_ACCELERATOR = Tuning(), Tuning(**ACCELERATOR)
+_replaced: contextvars.ContextVar[Tuning | None] = contextvars.ContextVar("tuning", default=None)
+
+
+def tuning() -> Tuning:
+    return _replaced.get() or (_FOR_CPU if jax.default_backend() == "cpu" else _FOR_ACCELERATOR)
+
+
+@contextlib.contextmanager
+def tuned(**changes: Any) -> Iterator[None]:
+    token = _replaced.set(dataclasses.replace(tuning(), **changes))
+    try:
+        yield
+    finally:
+        _replaced.reset(token)

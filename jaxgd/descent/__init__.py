@@ -1,1 +1,0 @@
-"""The one step, the one loop, the verdicts, and `minimize`."""

@@ -1,1 +1,0 @@
-"""From a user's call to a checked task."""

@@ -1,1 +1,0 @@
-"""Runs the loop: from the host, on devices, or under a transformation."""

@@ -1,1 +1,0 @@
-"""The compiled loop, and the state of its lanes."""

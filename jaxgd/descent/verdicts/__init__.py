@@ -1,1 +1,0 @@
-"""Decides how a run has ended, and says why."""

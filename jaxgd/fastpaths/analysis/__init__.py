@@ -1,0 +1,1 @@
+"""The jaxpr analysis that the kernels share."""

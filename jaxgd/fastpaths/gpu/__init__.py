@@ -1,0 +1,1 @@
+"""Fused kernels for Hopper GPUs, written in Pallas's Mosaic GPU."""

@@ -1,1 +1,0 @@
-"""Fused kernels for Hopper GPUs, written in Pallas's Mosaic GPU, and row tiles for CPUs."""

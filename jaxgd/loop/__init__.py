@@ -1,0 +1,1 @@
+"""The one loop: its state, its steps and its checks."""

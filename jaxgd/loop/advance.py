@@ -1,0 +1,99 @@
+"""The one loop: steps, a stop, and steps again.
+
+`advance` also runs outside `jax.jit`. Then only `take_steps` and `measure` are compiled.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.core.backend import cond, select, while_loop
+from jaxgd.core.tracing.jaxprs import effort
+from jaxgd.core.vectors import size
+from jaxgd.linalg.operators.curvature import DENSE_UP_TO
+from jaxgd.loop.certification import certified
+from jaxgd.loop.checks import after_stop, measure
+from jaxgd.loop.state import Clock, Lanes, State
+from jaxgd.loop.stepping import take_steps
+from jaxgd.loop.task import Task
+from jaxgd.problem.data.base import NEVER
+from jaxgd.verdicts.status import CANDIDATE, RUNNING
+
+
+def advance(task: Task, state: State, until: Any, fewest: Any, refills: bool = True) -> State:
+    """Runs to about step `until`, or until a lane is a candidate or only `fewest` are running.
+
+    Without `refills`, the state's cursor must reach that far already.
+    """
+    kernel = task.kernel and task.kernel.for_batch(len(state.lanes.status))
+    task = dataclasses.replace(task, kernel=kernel)
+
+    def unfinished(state: State) -> Any:
+        return state.is_due(until, fewest) & ~(state.lanes.status == CANDIDATE).any()
+
+    def segment(state: State) -> State:
+        lanes, cursor, clock = state
+        cursor, reach = task.data.refilled(cursor, clock.step) if refills else (cursor, NEVER)
+        moving = lanes.current, lanes.inputs, lanes.history["cost"]
+        current, costs, step = take_steps(task, moving, cursor, clock, (until, reach))
+        lanes = lanes._replace(current=current, history=lanes.history | {"cost": costs})
+        state = State(lanes, cursor, clock._replace(step=step))
+        return cond(step == clock.stop, lambda: stop(state), lambda: state)
+
+    def stop(state: State) -> State:
+        lanes, cursor, clock = state
+        seen = lanes.current.params, lanes.inputs, lanes.monitor
+        measured = measure(task, seen, cursor, clock.step)
+        return after_stop(task.schedule, task.criteria, state, measured, task.skips_cost)
+
+    return while_loop(unfinished, segment, state)
+
+
+def advance_and_certify(
+    task: Task, state: State, until: Any, fewest: Any, refills: bool = True
+) -> State:
+    """Gives the certificates too, so that a candidate needs no trip to the host."""
+
+    def decided(lanes: Lanes) -> Lanes:
+        entries, values = size(lanes.checked.params), effort(task.objective.cost.program).values
+        dense = entries <= DENSE_UP_TO * len(lanes.status)
+        parallel = dense and entries * values < task.parallel_certificate_values
+        status, monitor = certified(task.for_certificates, lanes, parallel=parallel)
+        return lanes._replace(status=status, monitor=monitor)
+
+    def onward(state: State) -> State:
+        state = advance(task, state, until, fewest, refills)
+        waits = (state.lanes.status == CANDIDATE).any()
+        return state._replace(lanes=lax.cond(waits, decided, lambda lanes: lanes, state.lanes))
+
+    if not task.criteria.converges:
+        return advance(task, state, until, fewest, refills)
+    return lax.while_loop(lambda state: state.is_due(until, fewest), onward, state)
+
+
+def advance_sequentially(task: Task, state: State, until: Any, fewest: Any) -> State:
+    """Runs the lanes one after another, so that each stays in the CPU's cache.
+
+    They share the cursor. A lane that has ended is skipped, so the batch never has to shrink.
+    """
+
+    def advance_lane(clock: Clock, until: Any, lane: Any, state: State) -> State:
+        own = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, lane, 1), state.lanes)
+        alone = advance_and_certify(task, State(own, state.cursor, clock), until, 0, refills=False)
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=lane, axis=0)
+        furthest = select(alone.clock.step >= state.clock.step, alone.clock, state.clock)
+        return State(jax.tree.map(put, state.lanes, alone.lanes), state.cursor, furthest)
+
+    def one_pass(state: State) -> State:
+        cursor, reach = task.data.refilled(state.cursor, state.clock.step)
+        running = state.lanes.status == RUNNING
+        (order,) = jnp.nonzero(running, size=len(running))
+        one = functools.partial(advance_lane, state.clock, jnp.minimum(until, reach))
+        state = state._replace(cursor=cursor)
+        return lax.fori_loop(0, running.sum(), lambda i, state: one(order[i], state), state)
+
+    return lax.while_loop(lambda state: state.is_due(until, fewest), one_pass, state)

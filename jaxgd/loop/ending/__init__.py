@@ -1,0 +1,1 @@
+"""What becomes of the lanes after their last step."""

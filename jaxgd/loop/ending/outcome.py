@@ -1,0 +1,136 @@
+"""What is left of the lanes when they have ended."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxgd.core.backend import Array, compiled, map_each, xp
+from jaxgd.core.pytrees import pytree
+from jaxgd.core.tracing.jaxprs import effort
+from jaxgd.core.vectors import map_rows, real_dtype, size
+from jaxgd.linalg.operators.hessians import extreme_eigenvalues, hessian_operator
+from jaxgd.loop.ending import instability
+from jaxgd.loop.state import Lanes
+from jaxgd.loop.task import Task
+from jaxgd.verdicts.stall import radius
+from jaxgd.verdicts.status import Status, healthy
+
+
+@pytree
+class Outcome:
+    """The fields of a result. Checkpoints store them under these names.
+
+    Attributes:
+        params: Where it ended, shaped like the start. With `patience`, where its score was best.
+        cost: The cost of `params` on all the data.
+        status: The verdict: a `Status`, or an integer array under a JAX transformation.
+        steps: The steps taken, those of any run that it continues included.
+        settings: Its learning rate if jaxgd was given one, and its values of a sweep's axes.
+        score: `score(params)`, or None without a score.
+        best_step: With `patience`, the step that `params` is from.
+        state: The optimizer's state.
+        seed: The seed of its start, its batches and its `key`.
+        distance: From a minimum, in units of the tolerance, as last estimated. It is internal.
+        slack: How far above that minimum the cost may be. It is internal.
+        past: What a continuation needs in order to be judged as one run. It is internal.
+    """
+
+    params: Any
+    cost: Any
+    status: Any
+    steps: Any
+    settings: Mapping[str, Any]
+    score: Any
+    best_step: Any
+    state: Any
+    seed: Any
+    distance: Any
+    slack: Any
+    past: Mapping[str, Any]
+
+    def diverging(self, mask: Array) -> "Outcome":
+        """With a verdict that further steps could take back, in the lanes of `mask`."""
+        status = xp.where(mask, np.int32(Status.DIVERGED), self.status)
+        past = {**self.past, "provisional": self.past["provisional"] | mask}
+        return dataclasses.replace(self, status=status, past=past)
+
+
+def conclude(task: Task, lanes: Lanes, evaluate: bool = True, sequential: bool = False) -> Any:
+    """The outcome, a noisy run's final values, and the lanes that `instability.review` must see.
+
+    Without `evaluate`, what would take another pass over some data is NaN.
+    """
+    criteria, now, monitor, best = task.criteria, lanes.checked, lanes.monitor, lanes.best
+    reported, first, found = best or now, now.trend.first, {}
+    if criteria.noisy or criteria.has_exact_limit or task.objective.score:
+        seen = best and best.params, now.params, lanes.inputs, now.step
+        found = _final_values(task, seen, evaluate, sequential)
+    cost = found["final"]["cost"] if "final" in found else now.cost
+    last = found.get("comparable", cost if criteria.noisy else now.cost)  # with the first
+    broken = ~xp.isfinite(last if criteria.skips_bad_batches else cost) & evaluate
+    status = xp.where(healthy(lanes.status) & broken, Status.NON_FINITE, lanes.status)
+    overflowed = healthy(lanes.status) & (last == np.inf) & xp.isfinite(first)
+    status = xp.where(overflowed, Status.DIVERGED, status).astype(np.int32)
+
+    slack = distance = xp.zeros_like(lanes.first_norm)
+    if monitor is not None:
+        fall = xp.minimum(abs(cost), abs(first - cost))
+        slack = monitor.slope * radius(monitor.w, monitor.origin, criteria.tol)
+        slack = slack + criteria.tol * fall + 16 * criteria.eps * abs(cost)
+        distance = monitor.distance
+
+    ended, settings = now.step >= task.schedule.last, lanes.inputs.settings
+    unjudged = ended & ((status == Status.COMPLETED) | (status == Status.MAX_STEPS))
+    evident = unjudged & instability.is_evident(task, lanes, last, found.get("curvature"))
+    provisional = ended & (status == Status.DIVERGED) & xp.isfinite(last)
+    past = {"provisional": provisional, "first_cost": first, "first_size": lanes.first_norm}
+    outcome = Outcome(
+        params=reported.params,
+        cost=cost,
+        status=status,
+        steps=now.step,
+        settings={name: settings[name] for name in settings.keys() & {"learning_rate"}},
+        score=found.get("score"),
+        best_step=best and best.step,
+        state=reported.state,
+        seed=settings["seed"],
+        distance=distance,
+        slack=slack,
+        past=past | ({"origin": monitor.origin} if monitor else {}),
+    )
+    suspect = unjudged & ~evident & instability.is_suspect(criteria, now.trend, last)
+    return outcome.diverging(evident), found["final"] if criteria.noisy else {}, suspect
+
+
+def _values(task: Task, lanes: Any, evaluate: bool, sequential: bool) -> dict[str, Any]:
+    objective, criteria, stops_early = task.objective, task.criteria, lanes[0] is not None
+
+    def one(seen: Any) -> dict[str, Any]:
+        best, params, lane, step = seen
+        cost, reported, found = task.cost(lane, step), best if stops_early else params, {}
+        if criteria.noisy or stops_early:
+            value, metrics = cost.smooth(reported)
+            final = {name: metric * 1.0 for name, metric in metrics.items() if not metric.shape}
+            found["final"] = final | {"cost": value + cost.penalty(reported)}
+        found["score"] = objective.observe(objective.score, reported, lane.settings)
+        found = found if evaluate else optax.tree.full_like(found, jnp.nan)
+        if evaluate and criteria.noisy and (stops_early or criteria.skips_bad_batches):
+            found["comparable"] = task.comparable_cost(params, lane)
+        if criteria.has_exact_limit:  # the Hessian is the same everywhere, so lanes can share it
+            zero = jnp.zeros(size(params), real_dtype(params))
+            hessian = hessian_operator(lambda w: task.cost(lane).gradient(w, params), zero)
+            most = 4 + (task.schedule.last - task.schedule.checks[0]) // 16
+            found["curvature"] = extreme_eigenvalues(hessian, zero, most)[1]
+        return found
+
+    if sequential:
+        return map_each(one, lanes)
+    evaluated = [objective.score] + [objective.cost] * (criteria.noisy or stops_early)
+    return map_rows(one, lanes, sum(effort(f.program).values for f in evaluated if f))
+
+
+_final_values = compiled(_values, 2, 3)

@@ -1,0 +1,77 @@
+"""The steps at which a run is checked, and those that its history keeps.
+
+Both depend on the step alone, so a run does not change with how it is chunked or batched.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from jaxgd.core.pytrees import pytree, static
+from jaxgd.problem.call import Call
+from jaxgd.problem.data.base import NEVER
+from jaxgd.problem.options import MOST_STEPS
+
+EVERY_STEP_UNTIL = 512
+_SLOTS = 1024  # the default schedules fit in this many, so their length never recompiles
+_MOST_HISTORY = 2**25  # entries, over all lanes
+
+# Sixteen for each doubling: a run overshoots by 6% at most, and checks become rare.
+_LATE = np.concatenate([np.arange(2**k, 2 ** (k + 1), 2 ** (k - 4)) for k in range(9, 30)])
+_EARLY_DENSE = np.r_[0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32:EVERY_STEP_UNTIL:16]
+_EARLY_SPARSE = np.r_[0:EVERY_STEP_UNTIL:128]
+
+
+@pytree
+class Schedule:
+    checks: Any  # the steps at which verdicts are given
+    recorded: Any  # the steps that the history keeps
+    last: Any  # the step at which the budget ends
+    # Before this step, every step computes the cost.
+    costs_until: int = static()
+    # Those steps write the history themselves, so the loop stops only for checks.
+    every_step: bool = static()
+
+
+def schedule_of(call: Call, last: int, has_metrics: bool) -> Schedule:
+    options, first = call.options, call.first_step
+    if last > MOST_STEPS:
+        raise ValueError(f"A run is limited to {MOST_STEPS:,} steps, not {last:,}.")
+    dense = not options.fixed_length or options.patience is not None  # it can end by itself
+    checks = _checks(first, last, dense, tuple(step_at(p, first, last) for p in call.pauses))
+    # A run to convergence is mostly long, and gets fewer steps with the cost.
+    costs_until, wanted = EVERY_STEP_UNTIL if options.fixed_length else 128, options.history
+    if wanted is True and call.lanes * _SLOTS > _MOST_HISTORY:
+        count = max(2, 2 ** int(np.log2(_MOST_HISTORY / call.lanes)) - 1)
+        wanted = np.linspace(first, last, count).astype(int)
+    if wanted is True and not has_metrics:
+        return Schedule(checks, _usual(last, costs_until), np.int32(last), costs_until, True)
+    if isinstance(wanted, bool):
+        wanted = _usual(last, EVERY_STEP_UNTIL) if wanted else ()
+    recorded = _padded(np.fromiter(wanted, np.int64), first, last, slots=1)
+    return Schedule(checks, recorded, np.int32(last), costs_until, False)
+
+
+def step_at(share: float, first: int, last: int) -> int:
+    return first + int(np.ceil(share * (last - first)))
+
+
+@functools.lru_cache(maxsize=64)
+def _checks(first: int, last: int, dense: bool, extra: tuple[int, ...]) -> np.ndarray:
+    early = _EARLY_DENSE if dense else _EARLY_SPARSE
+    return _padded(np.r_[first, early, _LATE, *extra, last], first, last)
+
+
+@functools.lru_cache(maxsize=64)
+def _usual(last: int, every_step_until: int) -> np.ndarray:
+    """Every step at first, so that slot and step agree there, and then the checks."""
+    return _padded(np.r_[:every_step_until, _EARLY_DENSE, _LATE, last], 0, last)
+
+
+def _padded(steps: np.ndarray, first: int, last: int, slots: int = _SLOTS) -> np.ndarray:
+    """The steps from `first` to `last`, sorted, then `NEVER` at least once, to a power of two."""
+    steps = np.unique(steps[(first <= steps) & (steps <= last)])
+    padded = np.full(max(slots, 2 ** len(steps).bit_length()), NEVER, np.int32)
+    padded[: len(steps)] = steps
+    return padded

@@ -1,0 +1,110 @@
+"""The one step, and the steps from one stop to the next.
+
+Most steps skip the cost's value, and so can be several times faster.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxgd.core.backend import Array, compiled, select
+from jaxgd.core.vectors import each_lane, flatten, is_complex
+from jaxgd.loop.state import Clock, Iterate
+from jaxgd.loop.task import Task
+from jaxgd.problem.data.base import Inputs
+
+_BLOCK = 16
+
+
+def descend(
+    task: Task, now: Iterate, lane: Inputs, cursor: Any, step: Array, with_value: bool = True
+) -> tuple[Iterate, Array]:
+    """The next iterate, and the cost at this one if it is wanted."""
+    cost = task.cost_at(lane, cursor, step, with_value)
+    change, state, value, rate = task.solver.step(cost, now.params, now.state)
+    if now.compensation is None:
+        params, dropped = optax.apply_updates(now.params, change), None
+    else:
+        change = optax.tree.add(now.compensation, optax.tree.cast_like(change, now.compensation))
+        params = jax.tree.map(_add, now.params, change)
+        dropped = jax.tree.map(_dropped, now.params, params, change)
+    return now._replace(params=cost.prox(params, rate), state=state, compensation=dropped), value
+
+
+def _add(w: Array, change: Array) -> Array:
+    total, kind = w.astype(change.dtype) + change, jnp.finfo(w.dtype)
+    if not is_complex(w) and w.dtype != total.dtype:
+        total = lax.reduce_precision(total, kind.nexp, kind.nmant)  # XLA may skip a bare cast
+    return total.astype(w.dtype)
+
+
+def _dropped(old: Array, new: Array, change: Array) -> Array:
+    return change - (new.astype(change.dtype) - old.astype(change.dtype))
+
+
+@compiled
+def take_steps(
+    task: Task, lanes: tuple[Iterate, Inputs, Array], cursor: Any, clock: Clock, ends: Any
+) -> tuple[Iterate, Array, Array]:
+    """Steps towards the next stop. Returns the iterates, the history of the cost, and the step.
+
+    `ends` are a step that a block of steps may overshoot, and one that no step passes.
+    """
+    (current, inputs, costs), until, limit = lanes, ends[0], jnp.minimum(clock.stop, ends[1])
+    fused = task.kernel and task.kernel.repeater()
+    # A GPU waits for the host at each test of a loop's condition, so short steps go in blocks.
+    short = inputs.lanes * task.operations < task.block_operations
+    block = _BLOCK if short and not (task.solver.needs_value or fused) else 1
+
+    def without_cost(step: Array, now: Iterate, lane: Inputs) -> tuple[Iterate, None]:
+        return descend(task, now, lane, cursor, step, with_value=False)[0], None
+
+    def with_cost(step: Array, now: Iterate, lane: Inputs) -> tuple[Iterate, Any]:
+        moved, cost = descend(task, now, lane, cursor, step)
+        now = now.with_cost(cost, step)
+        moves = jnp.isfinite(now.cost)
+        if task.criteria.skips_bad_batches:
+            moves |= jnp.isfinite(flatten(moved.params)).all() & (now.step == step)
+        moved = moved._replace(step=step + 1, cost=now.cost, trend=now.trend)
+        noted = now.cost if task.schedule.every_step else None
+        return select(moves & (step < limit), moved, now), noted
+
+    run, step = fused or functools.partial(repeat, block), clock.step
+    run = functools.partial(run, task.schedule.costs_until, inputs)
+    if task.skips_cost:
+        end = jnp.where(step < clock.costs_until, step, jnp.minimum(limit - block + 1, until))
+        step, bare, _ = run(without_cost, Iterate(*current[:3]), None, step, end)
+        current = Iterate(*bare[:3], current.step + step - clock.step, current.cost, current.trend)
+    step, current, costs = run(with_cost, current, costs, step, jnp.minimum(limit, until))
+    return current, costs, jnp.minimum(step, limit)
+
+
+def repeat(
+    block: int,
+    kept: int,
+    inputs: Inputs,
+    move: Callable[..., Any],
+    lanes: Iterate,
+    costs: Any,
+    step: Array,
+    end: Array,
+) -> tuple[Array, Iterate, Any]:
+    """Takes whole blocks of steps, while one begins before `end`. Notes the first `kept` costs."""
+
+    def one(_: Any, carry: Any) -> Any:
+        step, lanes, costs = carry
+        lanes, cost = each_lane(functools.partial(move, step), lanes, inputs)
+        if cost is not None:  # later steps write to the last slot, which is spare
+            slot = jnp.where(step < kept, step, costs.shape[1] - 1)
+            costs = lax.dynamic_update_index_in_dim(costs, cost, slot, axis=1)
+        return step + 1, lanes, costs
+
+    def whole_block(carry: Any) -> Any:
+        return one(0, carry) if block == 1 else lax.fori_loop(0, block, one, carry)
+
+    return lax.while_loop(lambda carry: carry[0] < end, whole_block, (step, lanes, costs))

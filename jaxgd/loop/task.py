@@ -1,0 +1,150 @@
+"""Everything that the lanes of one compiled loop share, and the plan that gives it its lanes."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.core.pytrees import pytree, static
+from jaxgd.core.tracing.jaxprs import calls_out, effort
+from jaxgd.core.tracing.staging import Staged
+from jaxgd.core.vectors import shapes
+from jaxgd.loop.schedule import Schedule
+from jaxgd.problem.call import Call
+from jaxgd.problem.data.base import Data, Inputs
+from jaxgd.problem.objective import BoundCost, Objective
+from jaxgd.problem.start import Start
+from jaxgd.solvers.base import Method, Solver
+from jaxgd.verdicts.status import Criteria
+
+_USUAL_STEPS = 1000  # of a run to convergence, for judging what is worth its overhead
+
+
+class Kernel:
+    """A faster way to evaluate the cost or to repeat the step. Each is a pytree dataclass."""
+
+    def repeater(self) -> Callable[..., Any] | None:
+        """A stand-in for `stepping.repeat`, without its first argument."""
+
+    def for_batch(self, lanes: int) -> "Kernel | None":
+        """A sweep's batch shrinks as its lanes finish."""
+        return self
+
+    def fused(self, cost: Staged, with_value: bool) -> Callable[..., Any] | None:
+        """A stand-in for `cost`."""
+
+    def values(self, unfused: int) -> int:
+        """How many numbers a lane keeps in memory, where XLA would keep `unfused`."""
+        return unfused
+
+
+@pytree
+class Task:
+    objective: Objective
+    data: Data
+    solver: Solver
+    schedule: Schedule
+    criteria: Criteria
+    block_operations: float = static()  # these two as in `Tuning`
+    parallel_certificate_values: float = static()
+    kernel: Kernel | None = None
+
+    @property
+    def skips_cost(self) -> bool:
+        """Whether most steps can do without the cost's value."""
+        return not (self.criteria.noisy or self.solver.needs_value)
+
+    @property
+    def operations(self) -> int:
+        """Roughly, in one step of one lane."""
+        return 3 * effort(self.objective.step_cost.program).operations + self.solver.operations
+
+    @property
+    def values(self) -> int:
+        """Roughly how many numbers the cost keeps in memory, for one lane."""
+        values = effort(self.objective.step_cost.program).values
+        if self.kernel is None or self.criteria.converges or self.objective.cost.result[1]:
+            return values  # the certificate and the metrics are XLA's
+        return self.kernel.values(values)
+
+    @property
+    def calls_out(self) -> bool:
+        leaves = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Staged))
+        return any(calls_out(leaf.program.jaxpr) for leaf in leaves if isinstance(leaf, Staged))
+
+    @property
+    def for_certificates(self) -> tuple[Objective, Data, Any, Any]:
+        """All that they need. Without the solver, one compiled certificate serves any."""
+        return self.objective, self.data, self.criteria.tol, self.schedule.last
+
+    def cost(self, lane: Inputs, step: Any = 0) -> BoundCost:
+        """On all the rows."""
+        return self.objective.on_all(self.data.whole(lane.index), lane.settings, step)
+
+    def cost_at(self, lane: Inputs, cursor: Any, step: Any, with_value: bool = True) -> BoundCost:
+        """As this step sees it."""
+        fused = self.kernel and self.kernel.fused(self.objective.step_cost, with_value)
+        batch = self.data.at(lane.index, cursor, step)
+        return self.objective.on_batch(batch, lane.settings, step, fused)
+
+    def comparable_cost(self, params: Any, lane: Inputs) -> jax.Array:
+        """The cost on the same rows and with the same key, whenever it is asked for."""
+        last = self.schedule.last
+        if not (self.data.is_sampled and self.criteria.skips_bad_batches):
+            return self.cost(lane, last).value(params)
+        costs = self.data.map_batches(
+            lambda batch: self.objective.on_batch(batch, lane.settings, last).value(params),
+            lane.index,
+        )
+        return jnp.mean(costs, where=jnp.isfinite(costs))
+
+
+def stage_solver(
+    method: Method, objective: Objective, data: Data, like: Any, inputs: Inputs
+) -> Any:
+    cost = objective.on_batch(data.step_shapes(), shapes(inputs.settings, drop=1), np.int32(0))
+    return method.stage(like, cost)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A task and the lanes that share it, on the host."""
+
+    task: Task
+    start: Start
+    inputs: Inputs
+    lanes: np.ndarray  # their numbers in the run
+    call: Call
+    method: Method
+    traced: bool  # the call is inside a JAX transformation
+    fast_paths: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> str:
+        return "+".join(self.fast_paths) or "loop"
+
+    @property
+    def first_step(self) -> int:
+        return self.call.first_step
+
+    @property
+    def last_step(self) -> int:
+        return int(self.task.schedule.last)
+
+    @property
+    def likely_steps(self) -> int:
+        length = self.last_step - self.first_step
+        return min(length, _USUAL_STEPS) if self.task.criteria.converges else length
+
+    def position(self, step: int) -> tuple[Any, Any]:
+        """A step, and its place in the data."""
+        return np.int32(step), self.task.data.position(step)
+
+    def on_path(self, name: str, **parts: Any) -> "Plan":
+        """With a fast path, which replaces these parts of the task."""
+        task = dataclasses.replace(self.task, **parts)
+        return dataclasses.replace(self, task=task, fast_paths=(*self.fast_paths, name))

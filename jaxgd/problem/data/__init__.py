@@ -1,0 +1,15 @@
+"""The kinds of data. Each takes a call and its settings, and serves it or declines."""
+
+from jaxgd.problem.call import Call
+from jaxgd.problem.data import minibatches
+from jaxgd.problem.data.base import Data, Inputs
+from jaxgd.problem.objective import Settings
+
+KINDS = [
+    minibatches.choose,
+]
+
+
+def choose(call: Call, settings: Settings) -> tuple[Data, Inputs]:
+    chosen = filter(None, (kind(call, settings) for kind in KINDS))
+    return next(chosen, (Data(call.data), Inputs(settings)))

@@ -1,0 +1,146 @@
+"""Minibatches, drawn on the device. A step's rows depend only on the seed and the step."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgd.core.backend import Array, compiled, cond, xp
+from jaxgd.core.checks.inputs import described, lengths
+from jaxgd.core.pytrees import pytree, static
+from jaxgd.problem.call import Call
+from jaxgd.problem.data.base import NEVER, Data, Inputs
+from jaxgd.problem.functions import SHUFFLE, derived_key
+from jaxgd.problem.objective import Settings
+
+_STEPS_AHEAD = 128
+
+
+def choose(call: Call, settings: Settings) -> tuple[Data, Inputs] | None:
+    if (size := call.options.batch_size) is None:
+        return None
+    found, rows = lengths(call.cost, call.data), call.rows
+    if not rows or set(found.values()) != {rows}:
+        raise ValueError(
+            "batch_size slices every data array on its first axis, but "
+            f"{described(found) or 'there are no data'}. Pass arrays of equal length, and bind "
+            "anything else with functools.partial."
+        )
+    if size > rows and not call.options.replace:
+        raise ValueError(f"batch_size is {size}, but the data have {rows} rows: make it smaller.")
+    seeds, index = settings["seed"], np.zeros(1)
+    if len(seeds) > 1:
+        seeds, index = np.unique(seeds, return_inverse=True)
+    data = Minibatches(call.data, seeds, rows, int(size), call.options.replace)
+    return data, Inputs(settings, index.astype(np.int32))
+
+
+class Window(NamedTuple):
+    """A few shuffled epochs, end to end."""
+
+    order: Array  # (seeds, rows of those epochs)
+    epoch: Array  # the first of them
+    step: Array  # a step whose batch starts in that epoch
+    offset: Array  # where it starts
+
+
+@pytree
+class Minibatches(Data):
+    seeds: Array  # a lane's index says which is its own
+    rows: int = static()
+    size: int = static()
+    replace: bool = static()
+    is_sampled = True
+
+    def at(self, index: Any, cursor: Any, step: Any) -> Any:
+        # With one seed the index is constant, so all lanes share one gather and one batch.
+        index = index if len(self.seeds) > 1 else jnp.int32(0)
+        if self.replace:
+            key = derived_key(self.seeds[index], SHUFFLE, step)
+            return self._gathered(jax.random.randint(key, (self.size,), 0, self.rows, jnp.int32))
+        first = self._first_row(cursor, step)
+        return self._gathered(lax.dynamic_slice_in_dim(cursor.order, first, self.size, 1)[index])
+
+    def map_batches(self, function: Callable[[Any], Any], index: Any) -> Any:
+        rows = jnp.arange(max(1, self.rows // self.size) * self.size) % self.rows
+        return lax.map(lambda rows: function(self._gathered(rows)), rows.reshape(-1, self.size))
+
+    def step_shapes(self) -> Any:
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((self.size, *leaf.shape[1:]), leaf.dtype), self.arrays
+        )
+
+    def position(self, step: int) -> Any:
+        return tuple(map(np.int32, divmod(step * self.size, self.rows)))
+
+    def cursor(self, step: Any, position: Any) -> Any:
+        if self.replace:
+            return None
+        epoch, offset = position
+        return Window(_shuffled(self.seeds, epoch, self._epochs, self.rows), epoch, step, offset)
+
+    def refilled(self, cursor: Any, step: Any) -> tuple[Any, Any]:
+        def later() -> Window:
+            epochs, offset = xp.divmod(self._first_row(cursor, step), self.rows)
+            return self.cursor(step, (cursor.epoch + epochs, offset))
+
+        if self.replace:
+            return None, NEVER
+        window = cond(step < self._last_step(cursor), lambda: cursor, later)
+        return window, self._last_step(window)
+
+    def for_lanes(self, inputs: Inputs) -> tuple[Self, Inputs]:
+        if len(self.seeds) <= inputs.lanes:
+            return self, inputs
+        index = np.arange(inputs.lanes, dtype=np.int32)
+        return dataclasses.replace(self, seeds=inputs.settings["seed"]), inputs._replace(
+            index=index
+        )
+
+    def lane_values(self, devices: int) -> int:
+        if len(self.seeds) == 1:
+            return 0
+        # Each device shuffles for all the lanes of a pool.
+        orders = 4 * self._epochs * self.rows * min(devices, self.shuffles)
+        return orders + sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.step_shapes()))
+
+    @property
+    def shuffles(self) -> int:
+        return 0 if self.replace else len(self.seeds)
+
+    @property
+    def _epochs(self) -> int:
+        """How many a window holds."""
+        return min(-(-_STEPS_AHEAD * self.size // self.rows), _STEPS_AHEAD) + 1
+
+    def _first_row(self, window: Window, step: Array) -> Array:
+        return window.offset + (step - window.step) * self.size
+
+    def _last_step(self, window: Window) -> Array:
+        return window.step + (self._epochs * self.rows - window.offset) // self.size - 1
+
+    def _gathered(self, rows: Array) -> Any:
+        def gather(leaf: Any) -> Array:
+            mesh = jax.typeof(leaf).sharding.mesh  # explicit sharding must be told where it goes
+            whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+            return leaf.at[rows].get(mode="promise_in_bounds", out_sharding=whole)
+
+        return jax.tree.map(gather, self.arrays)
+
+
+def _orders(seeds: Array, first: Array, epochs: int, rows: int) -> Array:
+    def shuffle(seed: Array, epoch: Array) -> Array:
+        key = derived_key(seed, SHUFFLE, epoch)
+        return jax.random.permutation(key, jnp.arange(rows, dtype=jnp.int32))
+
+    numbers = first + jnp.arange(epochs, dtype=jnp.int32)
+    return jax.vmap(jax.vmap(shuffle, (None, 0)), (0, None))(seeds, numbers).reshape(len(seeds), -1)
+
+
+_shuffled = compiled(_orders, 2, 3)

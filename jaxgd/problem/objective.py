@@ -1,0 +1,136 @@
+"""What is minimised: the staged cost, with its constraints, its score and its records."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxgd.core.backend import Array, Operator
+from jaxgd.core.checks.inputs import parameter_inputs
+from jaxgd.core.pytrees import pytree, static
+from jaxgd.core.tracing import terms
+from jaxgd.core.tracing.staging import Staged
+from jaxgd.core.vectors import coarsest_eps, flatten, real_dtype, unflatten
+from jaxgd.linalg.operators.hessians import extreme_eigenvalues, hessian_operator
+
+Settings = dict[str, Array]
+"""A lane's scalars, by the user's names: its swept floats, its learning rate and its seed."""
+
+
+@pytree
+class BoundCost:
+    """The cost as one lane sees it at one step: a function of the parameters alone."""
+
+    settings: Settings
+    function: Staged
+    data: Any
+    project: Staged | None
+    l1: Any
+    step: Any
+    # A kernel's stand-in for `function`, which is good for one derivative.
+    fused: Callable[..., Any] | None = static(default=None)
+
+    @property
+    def constrained(self) -> bool:
+        return self.project is not None or self.l1 is not None
+
+    def smooth(self, params: Any) -> tuple[Array, Any]:
+        """The user's cost and metrics."""
+        return self.function(params, self.data, self.settings, jnp.int32(self.step))
+
+    def penalty(self, params: Any) -> Any:
+        if self.l1 is None:
+            return 0.0
+        terms = jax.tree.map(lambda w, weight: jnp.sum(weight * jnp.abs(w)), params, self.l1)
+        total = self.settings["l1"] * sum(jax.tree.leaves(terms))
+        return total.astype(self.function.result[0].dtype)
+
+    def value(self, params: Any) -> Array:
+        return self.smooth(params)[0] + self.penalty(params)
+
+    def evaluate(self, params: Any) -> tuple[Any, Any, Any]:
+        """The whole cost, the gradient of its smooth part, and the metrics."""
+        differentiated = jax.value_and_grad(self.fused or self.function, has_aux=True)
+        rest = self.data, self.settings, jnp.int32(self.step)
+        (value, metrics), gradient = differentiated(params, *rest)
+        # For complex parameters, JAX's gradient is the conjugate of the ascent direction.
+        return value + self.penalty(params), optax.tree.conj(gradient), metrics
+
+    def gradient(self, w: Array, like: Any) -> Array:
+        """The gradient of the smooth part, on flattened parameters."""
+        return jax.grad(lambda w: self.smooth(unflatten(w, like))[0])(w)
+
+    def sharpness(self, params: Any) -> Array:
+        """The largest curvature, upward or downward, at the nearest feasible point."""
+        w = flatten(params if self.project is None else self.project(params))
+        low, high = extreme_eigenvalues(hessian_operator(lambda w: self.gradient(w, params), w), w)
+        return jnp.maximum(high, -low)
+
+    def weighted(self, like: Any) -> tuple[Callable[..., Any], Any] | None:
+        """`f(weights, params)`, with a weight on each row's term, and the weights' shape."""
+        found = terms.weighted(self.function, parameter_inputs(self.function, like))
+        rest = self.data, self.settings, self.step
+        return found and (lambda *args: found[0](*args, *rest)[0], found[1])
+
+    def prox(self, params: Any, rate: Any) -> Any:
+        """The proximal step of the penalty, then the projection."""
+
+        def shrink(w: Array, weight: Array) -> Array:
+            threshold = (rate * self.settings["l1"] * weight).astype(w.dtype)
+            return jnp.where(jnp.abs(w) <= threshold, 0, w - threshold * jnp.sign(w))
+
+        params = params if self.l1 is None else jax.tree.map(shrink, params, self.l1)
+        return params if self.project is None else self.project(params)
+
+    def projected(self, w: Array, gradient: Array, like: Any, rate: Any) -> tuple[Array, Operator]:
+        """The projected gradient, which is zero just at a stationary point.
+
+        Also returns a linear map that keeps the directions in which `w` is free to move.
+        """
+        if not self.constrained:
+            return gradient, lambda v: v
+        landed, free = jax.linearize(
+            lambda v: flatten(self.prox(unflatten(v, like), rate)), w - rate * gradient
+        )
+        penalty = jax.grad(lambda v: self.penalty(unflatten(v, like)))(landed)
+        # A difference of parameters can round a small gradient away, so it serves only where held.
+        held = (w - landed) / rate
+        return free(gradient + penalty) + held - free(held), free
+
+    def eps(self, params: Any) -> float:
+        """The rounding unit of the arithmetic, for which 16-bit types are widened."""
+        trees = params, self.function.result[0]
+        return max(float(np.finfo(real_dtype(tree)).eps) for tree in trees)
+
+    def default_tolerance(self, params: Any) -> float:
+        eps = coarsest_eps((params, self.function.result[0]))
+        return 1e-6 if eps < 1e-10 else max(1e-4, 2 * eps)
+
+
+@pytree
+class Objective:
+    cost: Staged  # (params, data, settings, step) -> (value, metrics), on all the rows
+    batch_cost: Staged | None  # the same, on a minibatch
+    project: Staged | None  # params -> the nearest feasible params
+    l1: Any  # a weight for each leaf, which settings["l1"] multiplies
+    score: Staged | None  # (params, observed settings) -> scalar
+    record: Staged | None  # (params, observed settings) -> {name: value}
+    observed: tuple[str, ...] = static()
+
+    @property
+    def step_cost(self) -> Staged:
+        return self.batch_cost or self.cost
+
+    def on_all(self, data: Any, settings: Settings, step: Any = 0) -> BoundCost:
+        step = np.int32(step) if isinstance(step, int) else step
+        return BoundCost(settings, self.cost, data, self.project, self.l1, step)
+
+    def on_batch(self, batch: Any, settings: Settings, step: Any, fused: Any = None) -> BoundCost:
+        return BoundCost(settings, self.step_cost, batch, self.project, self.l1, step, fused)
+
+    def observe(self, function: Staged | None, params: Any, settings: Settings) -> Any:
+        """The score or the records, if there are any."""
+        return function and function(params, {name: settings[name] for name in self.observed})

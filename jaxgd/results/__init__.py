@@ -1,0 +1,1 @@
+"""Columns with a value for each lane, of which `Fit` and `Sweep` are views."""

@@ -1,0 +1,240 @@
+"""What `sweep` returns."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.core.display import frame, html_table
+from jaxgd.core.pytrees import pytree, static
+from jaxgd.core.vectors import take
+from jaxgd.loop.ending.outcome import Outcome
+from jaxgd.problem.settings.grid import Grid, plain
+from jaxgd.problem.settings.labels import table_labels
+from jaxgd.results import ranking
+from jaxgd.results.fit import ConvergenceError, Fit, fit_of
+from jaxgd.results.history import History
+from jaxgd.results.parts import Part, merged_history, stacked, stacks, structure
+from jaxgd.verdicts.status import Status, healthy
+
+
+@pytree
+class Sweep:
+    """Many runs. Its arrays are NumPy's, with one lane for each setting on the leading axis.
+
+    `runs[i]` is a lane as a `Fit`. Pass the whole as the start of `sweep` to continue it.
+
+    Attributes:
+        settings: For each axis, its value in each lane.
+        history: The cost and the metrics, shape (lanes, steps kept).
+        shape: The grid's. A list of exact points counts as one axis.
+        start_axes: The axes that went to the start function.
+    """
+
+    settings: dict[str, np.ndarray]
+    history: History
+    _outcomes: tuple[Outcome, ...]  # stacked wherever their shapes and paths agree
+    stack: np.ndarray  # for each lane: which of them
+    _row: np.ndarray  # and where in it
+    shape: tuple[int, ...] = static()
+    _paths: tuple[str, ...] = static()
+    _cost_axes: tuple[str, ...] = static()
+    start_axes: tuple[str, ...] = static()
+    _names: tuple[str, ...] = static()  # JAX sorts a dict's keys
+
+    @functools.cached_property
+    def cost(self) -> np.ndarray:
+        return self.column(lambda outcome: outcome.cost)
+
+    @functools.cached_property
+    def status(self) -> np.ndarray:
+        """Integers: `runs.status == Status.DIVERGED` is a mask."""
+        return self.column(lambda outcome: outcome.status)
+
+    @functools.cached_property
+    def steps(self) -> np.ndarray:
+        return self.column(lambda outcome: outcome.steps)
+
+    @functools.cached_property
+    def score(self) -> np.ndarray | None:
+        return self.column(lambda outcome: outcome.score)
+
+    @property
+    def healthy(self) -> np.ndarray:
+        """A mask of the lanes that converged or completed."""
+        return healthy(self.status)
+
+    @property
+    def path(self) -> str:
+        """Which code ran. If groups of lanes differ, their paths are joined by "+"."""
+        return "+".join(dict.fromkeys(self._paths))
+
+    @property
+    def params(self) -> Any:
+        if self._outcomes[0].params is None:
+            raise ValueError('This sweep kept no parameters: run it with keep="all".')
+        if len({structure(outcome.params) for outcome in self._outcomes}) > 1:
+            raise ValueError("The lanes' parameters differ in shape: read each as runs[i].params.")
+        return self.column(lambda outcome: outcome.params)
+
+    @property
+    def best(self) -> Fit:
+        """The healthy lane with the lowest score, from the setting with the lowest mean score."""
+        if self.score is None and self._cost_axes:
+            raise ranking.incomparable(self._cost_axes)
+        values, setting = self._values, ranking.setting_numbers(self.settings)
+        sound = self.healthy & np.isfinite(values)
+        if not sound.any():
+            raise ConvergenceError(
+                f"No lane is healthy, with a finite score: {self._counts()}. Widen the grid, or "
+                "run one setting through minimize to see the cause.",
+                self,
+            )
+        tally = ranking.tally(setting, values, sound)
+        winner = tally.order()[0]
+
+        def mean(column: np.ndarray) -> np.ndarray:
+            return ranking.tally(setting, column, sound).mean
+
+        if self.score is None and (self.status[sound] == Status.CONVERGED).all():
+            slack, distance = self.column(lambda outcome: (outcome.slack, outcome.distance))
+            tied = tally.mean - mean(slack) <= tally.mean[winner]
+            tied &= tally.failures / tally.seeds == (tally.failures / tally.seeds)[winner]
+            winner = np.lexsort((mean(distance), mean(self.steps), ~tied))[0]
+        lanes = np.flatnonzero(sound & (setting == winner))
+        return self[lanes[np.argmin(values[lanes])]]
+
+    @property
+    def _values(self) -> np.ndarray:
+        return self.cost if self.score is None else self.score
+
+    def __len__(self) -> int:
+        return len(self.stack)
+
+    def __iter__(self) -> Iterator[Fit]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, lane: Any) -> Fit:
+        if not -len(self) <= operator.index(lane) < len(self):
+            raise IndexError(f"There is no lane {lane}: the sweep has {len(self)}.")
+        one = take(self._outcomes[self.stack[lane]], self._row[lane])
+        params, state = jax.device_put((one.params, one.state))
+        axes = {name: plain(self.settings[name][lane]) for name in self._names}
+        edges = tuple(name for name in self._names if _on_edge(name, self.settings[name], lane))
+        history = self.history.of_lanes(lane)
+        history = history.at((history.step == one.steps) | ~np.isnan(history.cost))
+        one = dataclasses.replace(one, params=params, state=state)
+        return fit_of(one, axes, history, self._paths[self.stack[lane]], edges)
+
+    def column(self, read: Callable[[Outcome], Any]) -> Any:
+        """What `read` takes from an outcome, for every lane. It is internal."""
+        lanes = [np.flatnonzero(self.stack == i) for i in range(len(self._outcomes))]
+        return _frozen(stacked([*map(read, self._outcomes)], lanes))
+
+    def part(self, lanes: np.ndarray) -> Part:
+        """Some lanes of one stack. It is internal."""
+        outcome = take(self._outcomes[stack := self.stack[lanes[0]]], self._row[lanes])
+        return Part(lanes, outcome, self.history.of_lanes(lanes), self._paths[stack])
+
+    def steps_to(self, target: float, name: str = "error") -> np.ndarray:
+        """Each lane's steps until the recorded metric `name` fell to `target`, or infinity."""
+        return self.history.steps_to(target, name)
+
+    def to_grid(self, values: Any) -> Any:
+        """Any array or pytree with a lane axis, with the grid's axes in its place."""
+        return jax.tree.map(lambda leaf: leaf.reshape(self.shape + leaf.shape[1:]), values)
+
+    def table(self, backend: str | None = None) -> Any:
+        """A data frame with a row for each lane: its settings, status, steps, cost and score.
+
+        `backend` is "pandas", "polars" or "pyarrow": by default the first that is installed.
+        """
+        return frame(self.columns(), backend)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """The table as a dict of arrays."""
+        names = np.array([status.name for status in Status])[self.status]
+        outcomes = {"status": names, "steps": self.steps, "cost": self.cost, "score": self.score}
+        return self._beside_settings(slice(None), outcomes)
+
+    def summary(self, backend: str | None = None) -> Any:
+        """A data frame with a row for each setting, best first, over its seeds.
+
+        `mean` and `std` are of the healthy lanes' score, or else their cost. `failures` counts
+        the other lanes, pruned ones included.
+        """
+        setting = ranking.setting_numbers(self.settings)
+        tally = ranking.tally(setting, self._values, self.healthy)
+        order, firsts = tally.order(), np.unique(setting, return_index=True)[1]
+        outcomes = dict(zip(("mean", "std", "failures", "seeds"), tally, strict=True))
+        outcomes = {name: column[order] for name, column in outcomes.items()}
+        return frame(self._beside_settings(firsts[order], outcomes, without="seed"), backend)
+
+    def history_table(self, backend: str | None = None) -> Any:
+        """A data frame with a row for each lane and step: its settings, cost and scalar metrics."""
+        columns = self.history.columns()
+        kept = ~np.isnan(columns["cost"])
+        columns = {name: column[kept] for name, column in columns.items()}
+        return frame(self._beside_settings(columns["lane"], columns), backend)
+
+    def _beside_settings(self, lanes: Any, outcomes: dict[str, Any], without: str = "") -> Any:
+        outcomes = {name: column for name, column in outcomes.items() if column is not None}
+        names = [name for name in self._names if name != without]
+        labels = {name: table_labels(name, self.settings[name])[lanes] for name in names}
+        settings = {f"{n}_setting" if n in outcomes else n: labels[n] for n in names}
+        return settings | outcomes
+
+    def _counts(self) -> str:
+        counts = np.bincount(self.status, minlength=len(Status))
+        return ", ".join(f"{n:,} {s.name}" for s, n in zip(Status, counts, strict=True) if n)
+
+    def __repr__(self) -> str:
+        axes = ", ".join(self._names)
+        return f"Sweep({len(self):,} lanes over {axes}: {self._counts()}, path={self.path!r})"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), {"lane": range(len(self))} | self.columns())
+
+
+def result_of(parts: Sequence[Part], grid: Grid) -> Fit | Sweep:
+    """A grid of no dimensions is that of `minimize`."""
+    if not grid.shape:
+        _, outcome, history, path = parts[0]
+        arrays = {name: getattr(outcome, name) for name in ("params", "state", "cost", "score")}
+        outcome = take(dataclasses.replace(outcome, **dict.fromkeys(arrays)), 0)
+        outcome = dataclasses.replace(outcome, **_only_lane(arrays))
+        axes = {name: plain(column[0]) for name, column in grid.settings.items()}
+        return fit_of(outcome, axes, history.of_lanes(0), path)
+    lanes, settings, shape = np.sort(np.concatenate([p.lanes for p in parts])), *grid[:2]
+    if len(lanes) < grid.lanes:  # interrupted before some had begun
+        settings, shape = {name: column[lanes] for name, column in settings.items()}, lanes.shape
+        parts = [part._replace(lanes=np.searchsorted(lanes, part.lanes)) for part in parts]
+    (stack, row), outcomes, alike = np.zeros((2, len(lanes)), np.int32), [], stacks(parts)
+    for i, some in enumerate(alike):
+        own = np.sort(np.concatenate([part.lanes for part in some]))
+        stack[own], row[own] = i, np.arange(len(own))
+        outcomes.append(stacked([part.outcome for part in some], [part.lanes for part in some]))
+    arrays = _frozen((settings, merged_history(parts), tuple(outcomes), stack, row))
+    about: Any = shape, tuple(some[0].path for some in alike), *grid[2:], tuple(settings)
+    return Sweep(*arrays, *about)
+
+
+_only_lane = jax.jit(lambda tree: take(tree, 0))  # sooner than `device_put`, and where it lies
+
+
+def _frozen(tree: Any) -> Any:
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, np.ndarray):
+            leaf.flags.writeable = False
+    return tree
+
+
+def _on_edge(name: str, column: np.ndarray, lane: int) -> bool:
+    if name == "seed" or column.dtype.kind not in "iuf":
+        return False
+    low, high = column.min(), column.max()
+    return bool(low < high and column[lane] in (low, high))

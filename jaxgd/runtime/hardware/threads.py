@@ -1,0 +1,42 @@
+"""Runs compiled loops on several cores. XLA shares out only large operations, one at a time."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from jaxgd.core.tuning import tuning
+
+
+def cores() -> int:
+    """Those that this process may use, where the system tells."""
+    allowed = getattr(os, "sched_getaffinity", None)
+    return tuning().cores or (len(allowed(0)) if allowed else os.cpu_count() or 1)
+
+
+@contextlib.contextmanager
+def side_by_side(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Yields a `map` whose calls run on this many threads, under the caller's settings."""
+    if threads == 1:
+        yield map
+        return
+    settings, pool = dict(jax.config.values), ThreadPoolExecutor(threads, "jaxgd")
+    context = contextvars.copy_context()  # which holds the tuning and NumPy's error state
+
+    def call(function: Callable[..., Any], *args: Any) -> Any:
+        with contextlib.ExitStack() as scope:
+            # What `with jax.enable_x64(True)` and its like have set holds in one thread only.
+            for name, value in jax.config.values.items():
+                setter = getattr(jax, name.removeprefix("jax_"), None)
+                if setter is not None and value != settings.get(name, value):
+                    scope.enter_context(setter(settings[name]))
+            return context.copy().run(function, *args)
+
+    try:
+        yield lambda function, *columns: pool.map(lambda *args: call(function, *args), *columns)
+    finally:
+        pool.shutdown(cancel_futures=True)

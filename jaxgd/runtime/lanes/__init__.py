@@ -1,0 +1,1 @@
+"""Lanes under way: their pools and batches, and the programs that run them."""

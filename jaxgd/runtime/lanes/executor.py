@@ -1,0 +1,142 @@
+"""Runs the loop's functions on a batch of lanes: compiled whole, or partly in NumPy."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxgd.core.tuning import tuning
+from jaxgd.core.vectors import size, take
+from jaxgd.loop.advance import advance, advance_and_certify, advance_sequentially
+from jaxgd.loop.certification import certified
+from jaxgd.loop.ending.instability import review
+from jaxgd.loop.ending.outcome import Outcome, conclude
+from jaxgd.loop.state import Lanes, State, begin
+from jaxgd.loop.task import Plan, Task
+from jaxgd.runtime.hardware.devices import BY_LANE, WHOLE, Layout
+from jaxgd.runtime.hardware.processes import fetch
+from jaxgd.verdicts.status import CANDIDATE, RUNNING, Status
+
+# Every device keeps the same clock, so that lanes can move between devices after any chunk.
+_STATE: Any = State._make((BY_LANE, WHOLE, WHOLE))
+_FEW_STOPS = 64
+
+
+class Batch(NamedTuple):
+    """The lanes of one compiled call, and what the host knows of them."""
+
+    rows: np.ndarray  # in their pool; one past the last is padding, which never runs
+    state: State
+    step: int
+    stop: int
+    running: np.ndarray  # a mask
+
+    @classmethod
+    def of(cls, rows: np.ndarray, state: State) -> "Batch":
+        status, step, stop = fetch((state.lanes.status, state.clock.step, state.clock.stop))
+        return cls(rows, state, int(step), int(stop), status == RUNNING)
+
+    def is_due(self, until: int, fewest: int = 0) -> bool:
+        return (self.step < until or self.step == self.stop) and self.running.sum() > fewest
+
+
+class Executor:
+    """For one pool. It chooses by sizes alone, so that a run repeats bit for bit."""
+
+    def __init__(self, plan: Plan, rows: np.ndarray, layout: Layout, sequential: bool) -> None:
+        self.plan, self.layout, self.sequential = plan, layout, sequential
+        data, inputs = plan.task.data.for_lanes(take(plan.inputs, rows))
+        self.beginning = plan.start.of_lanes(rows), inputs, plan.position(plan.first_step)
+        self.task = layout.keep(dataclasses.replace(plan.task, data=data), plan.call.cache)
+        costly = layout.mesh is None and plan.task.operations >= tuning().host_operations
+        self.on_host = costly and len(rows) * size(plan.start.like) <= tuning().host_parameters
+        few_stops = plan.task.schedule.every_step or len(plan.task.schedule.recorded) <= _FEW_STOPS
+        self.checks_on_host = self.on_host and few_stops and not sequential
+        # For a number of lanes, how many steps last filled a chunk. Fewer lanes are no slower.
+        self.paces: dict[int, int] = {}
+
+    def begin(self) -> State:
+        specs = WHOLE, BY_LANE if self.plan.start.by_lane else WHOLE, BY_LANE, WHOLE
+        return self._call(begin, specs, _STATE, self.task, *self.beginning)
+
+    def advance(self, batch: Batch, until: int, fewest: int) -> Batch:
+        """It may stop sooner, for a certificate."""
+        state = self._advance(self.task, batch.state, until, fewest)
+        # Most minima need no probes, and the rest compiles sooner without them.
+        for probes in (self.on_host, True) if self.task.criteria.converges else ():
+            if (fetch(state.lanes.status) == CANDIDATE).any():
+                state = state._replace(lanes=self._certified(state.lanes, probes))
+        return Batch.of(batch.rows, state)
+
+    def halted(self, batch: Batch) -> State:
+        """Ends the lanes that are still running where they are, as if their budget had run out."""
+        if not batch.running.any():
+            return batch.state
+        state, step, schedule = batch.state, np.int32(batch.step), self.task.schedule
+        checks = self.layout.put(np.full(len(schedule.checks), step))
+        here = dataclasses.replace(self.task, schedule=dataclasses.replace(schedule, checks=checks))
+        state = self._advance(here, state._replace(clock=state.clock._replace(stop=step)), step, 0)
+        status = fetch(state.lanes.status)
+        return state.with_status(np.where(status < 0, np.int32(Status.MAX_STEPS), status))
+
+    def conclude(self, lanes: Lanes, evaluate: bool) -> tuple[Outcome, dict[str, Any]]:
+        """With the final values. Only the parameters and the state are left on the devices."""
+        lanes = lanes._replace(current=None, history=None)
+        function = _bound(conclude, evaluate=evaluate, sequential=self.sequential)
+        outcome, *rest = self._call(function, (WHOLE, BY_LANE), BY_LANE, self.task, lanes)
+        large = {"params": outcome.params, "state": outcome.state}
+        small, final, suspect = fetch((dataclasses.replace(outcome, params=0, state=0), *rest))
+        if suspect.any():
+            suspects = self.layout.put((lanes.checked, lanes.inputs, suspect), BY_LANE)
+            program = _program(review, self.layout, (WHOLE, BY_LANE, WHOLE), BY_LANE)
+            end = self.layout.put(self.plan.position(self.plan.last_step))
+            small = small.diverging(fetch(program(self.task, suspects, end)))
+        return dataclasses.replace(small, **large), final
+
+    def _advance(self, task: Task, state: State, until: Any, fewest: int) -> State:
+        # A device goes on whatever becomes of its own lanes, to keep time with the others.
+        limits = np.int32(until), np.int32(-1 if self.layout.spread else fewest)
+        if self.checks_on_host:
+            return advance(task, state, *limits)
+        in_loop = self.layout.spread or tuning().certify_in_loop
+        function = advance_and_certify if in_loop else advance
+        if self.sequential and len(state.lanes.status) > 1:
+            function = advance_sequentially
+        if self.layout.mesh is not None:
+            state = State(*map(self.layout.put, state, _STATE))
+        program = _program(function, self.layout, (WHOLE, _STATE, WHOLE, WHOLE), _STATE)
+        return program(task, state, *limits)
+
+    def _certified(self, lanes: Lanes, probes: bool) -> Lanes:
+        checked = lanes.checked._replace(state=None, compensation=None, trend=None)
+        bare = lanes._replace(current=None, checked=checked, history=None)
+        task, function = self.task.for_certificates, _bound(certified, probes=probes)
+        status, monitor = self._call(function, (WHOLE, WHOLE), WHOLE, task, bare)
+        return lanes._replace(status=status, monitor=monitor)
+
+    def _call(self, function: Callable[..., Any], specs: Any, result: Any, *args: Any) -> Any:
+        """The first argument is on the devices already."""
+        if self.on_host:
+            return function(args[0], *fetch(args[1:]))
+        placed = map(self.layout.put, args[1:], specs[1:])
+        return _program(function, self.layout, specs, result)(args[0], *placed)
+
+
+_bound = functools.cache(functools.partial)  # the same object each time, so it compiles once
+
+
+@functools.cache
+def _program(function: Callable[..., Any], layout: Layout, specs: Any, result: Any) -> Any:
+    """`specs` and `result` say which of the arguments and results have a lane axis."""
+    if layout.mesh is None:
+        return jax.jit(function)
+    if not layout.spread:
+        return jax.jit(function, out_shardings=NamedSharding(layout.mesh, WHOLE))
+    # Under a plain jit, the devices would agree on the loop's condition at every step.
+    return jax.jit(
+        jax.shard_map(function, mesh=layout.mesh, in_specs=specs, out_specs=result, check_vma=False)
+    )

@@ -1,0 +1,86 @@
+"""Decides how many lanes go in a pool, and how many in each of its batches."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.core.tracing.jaxprs import effort
+from jaxgd.core.tuning import tuning
+from jaxgd.loop.task import Plan, Task
+from jaxgd.runtime.hardware.devices import Layout
+from jaxgd.runtime.hardware.threads import cores
+
+
+def cut(lanes: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """`size` lanes at a time. The last lane is repeated as padding, to share a compile."""
+    for first in range(0, len(lanes), size):
+        yield lanes[np.minimum(np.arange(first, first + size), len(lanes) - 1)]
+
+
+def pool_size(plan: Plan, layout: Layout) -> int:
+    """A multiple of the devices, for as few pools as will fit in their memory."""
+    if (lanes := plan.inputs.lanes) <= layout.width:
+        return layout.width
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**32)
+    most = max(1, (tuning().pool_bytes or memory // 4) // _bytes_per_lane(plan, layout.width))
+    (count,) = layout.processes.most(math.ceil(lanes / most / layout.width))
+    return layout.width * math.ceil(lanes / count / layout.width)
+
+
+def _bytes_per_lane(plan: Plan, devices: int) -> int:
+    task, record = plan.task, plan.task.objective.record
+    carried = 4 * (3 * _count(plan.start.like) + _count(task.solver.state_shapes)) + 64
+    entries = _count((task.objective.cost.result, record and record.result))
+    history, working = entries * len(task.schedule.recorded), task.data.lane_values(devices)
+    working += task.values + (effort(record.program).values if record else 0)
+    return jax.dtypes.canonicalize_dtype(float).itemsize * (carried + 2 * history + working)
+
+
+def threads_for(task: Task, layout: Layout) -> int:
+    """How many batches can run at once. Code outside XLA may not be safe on two threads."""
+    return cores() if layout.on_one_cpu and not task.calls_out else 1
+
+
+def first_batches(plan: Plan, layout: Layout, lanes: int) -> tuple[int, bool]:
+    """Their size, and whether each runs its lanes one after another."""
+    task, limits = plan.task, tuning()
+    most = lanes * plan.likely_steps * task.operations // limits.thread_operations
+    if lanes == 1 or most < 2 or not layout.on_one_cpu:
+        return lanes, False
+    threads = threads_for(task, layout)
+    operations = effort(task.objective.step_cost.program).operations
+    shared = _count((task.data.step_shapes(), task.objective.cost.constants))
+    cached = shared <= limits.cache_values
+    # A vmapped batch spares its lanes overheads and reads, but pushes them out of the cache.
+    sequential = operations >= max(limits.sequential_operations, limits.sequential_reuse * shared)
+    sequential |= cached and lanes / threads <= min(limits.sequential_lanes, operations**0.5 / 20)
+    if sequential:
+        count = lanes // (limits.lanes_per_shuffle * task.data.shuffles or 1)
+        count = threads * min(max(1, count // threads), limits.batches_per_thread)
+    elif cached:
+        held = max(limits.fewest_split_lanes, limits.batch_values // max(1, task.values))
+        count = threads * math.ceil(lanes / held / threads)
+    else:  # each batch reads the data anew, and without tiles XLA shares out the products itself
+        count = max(1, min(threads, lanes // limits.lanes_per_read)) if task.kernel else 1
+    size, vector = math.ceil(lanes / min(count, most)), limits.vector_lanes
+    if not sequential and size > 2 * vector:  # a ragged last vector costs more than its padding
+        size = vector * math.ceil(size / vector)
+    return min(size, lanes), sequential
+
+
+def smaller_batch(plan: Plan, width: int, size: int) -> int:
+    """The next size down, or zero if it would not pay for its compile."""
+    if (each := size // width) <= 1:
+        return 0
+    smaller = 2 ** ((each - 1).bit_length() - 1)
+    smaller //= 2 if smaller > 0.75 * each else 1
+    haste = max(1, tuning().shrink_steps / max(1, plan.last_step - plan.first_step))
+    pays = (each - smaller) * plan.task.operations >= tuning().shrink_operations * haste
+    return smaller * width * pays
+
+
+def _count(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,1 @@
+"""What watches a run between its chunks: progress, signals and checkpoints."""

@@ -1,0 +1,1 @@
+"""Decides which settings to try next."""

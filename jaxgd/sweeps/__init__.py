@@ -1,1 +1,0 @@
-"""Many runs at once, one lane for each setting."""

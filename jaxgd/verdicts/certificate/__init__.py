@@ -1,0 +1,1 @@
+"""Decides whether a point is a local minimum."""

@@ -1,0 +1,212 @@
+"""Says why a run failed, and what to change. Each remedy is one that the call can take."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.analytic.quadratics import refusal
+from jaxgd.analytic.reduction import derivatives, value_and_gradient
+from jaxgd.core.arrays import first_non_finite
+from jaxgd.core.checks.inputs import data_names
+from jaxgd.core.vectors import flatten, size, unflatten
+from jaxgd.problem.call import Call, pick
+from jaxgd.problem.objective import BoundCost, Settings
+from jaxgd.verdicts.status import Criteria, Status
+
+_DENSE_UP_TO = 256
+_ILL_CONDITIONED = 1e4
+_SINGULAR = (
+    "sqrt, norm and fractional powers have no gradient at zero: add a small constant under the "
+    "root, or start elsewhere."
+)
+
+
+def diagnose(run: "Failure") -> str:
+    status, step = run.fit.status, run.fit.steps
+    if status is Status.NON_FINITE:
+        return f"not finite at step {step}: {_non_finite(run)}"
+    if status is Status.DIVERGED:
+        return f"diverged at step {step}: {_diverged(run)}"
+    if status is Status.STALLED:
+        return f"stalled at step {step}: {_stalled(run)}"
+    return f"not converged after {step} steps: {_slow(run)}"
+
+
+def raise_input_errors(call: Call, params: Any, settings: Settings) -> None:
+    """Calls the cost outside compiled code, where its own checks of its input can raise."""
+    with contextlib.suppress(TypeError):  # it may need `key` or `n_rows`, and then has no checks
+        filled = pick(call.route("cost"), settings)
+        call.cost(jax.tree.map(jnp.asarray, params), *call.data, **filled)
+
+
+class Failure(NamedTuple):
+    """A run that is not healthy."""
+
+    call: Call
+    criteria: Criteria
+    fit: Any
+    cost: BoundCost
+    start: Any
+    plain: bool  # descent
+    searches: bool  # a line search sets its steps, and not a rate
+
+    @property
+    def rate(self) -> float | None:
+        return self.fit.settings["learning_rate"] if "learning_rate" in self.cost.settings else None
+
+    @property
+    def or_auto(self) -> str:
+        """With `steps`, an automatic rate allows for neither batches nor a sharper place."""
+        criteria = self.criteria
+        works = (
+            self.plain
+            and not criteria.adaptive
+            and (criteria.converges or criteria.has_exact_limit)
+        )
+        return ', or pass learning_rate="auto"' * works
+
+    @property
+    def lower_the_rate(self) -> str:
+        if self.searches:
+            return "Start nearer to a minimum"
+        if self.criteria.adaptive:
+            return f"Pass a learning_rate below {self.rate:.3g}"
+        return "Lower the learning rate" + ("" if self.rate is None else f" from {self.rate:.6g}")
+
+    def value_and_gradient(self) -> np.ndarray:
+        return np.asarray(value_and_gradient(self.cost.function, self.fit.params, self._rest))
+
+    def curvatures(self, params: Any) -> tuple[float, float]:
+        """The Hessian's lowest and highest eigenvalues. The lowest is NaN for a large model."""
+        if size(params) > _DENSE_UP_TO:
+            return np.nan, float(jax.jit(BoundCost.sharpness)(self.cost, params))
+        _, hessian = derivatives(self.cost.function, params, *self._rest)
+        if not np.isfinite(hessian).all() or not np.isfinite(flatten(params, np)).all():
+            return np.nan, np.nan
+        eigenvalues = np.linalg.eigvalsh(hessian)
+        return eigenvalues[0], eigenvalues[-1] or np.nan
+
+    @property
+    def _rest(self) -> tuple[Any, ...]:
+        return self.cost.data, self.cost.settings, self.cost.step
+
+
+def _non_finite(run: Failure) -> str:
+    call, fit = run.call, run.fit
+    for name, argument in zip(data_names(call.cost, len(call.data)), call.data, strict=True):
+        if found := _first_bad(argument, name):
+            return f"{found}. Drop or fill such rows, or mask them in the cost."
+    started = fit.steps == call.first_step
+    if found := _first_bad(fit.params, "params"):
+        if started:
+            return f"{found}. Start from finite values."
+        return (
+            f"{found}, because its gradient or update was not finite the step before. {_SINGULAR}"
+        )
+    if np.isfinite(fit.cost):
+        gradient = unflatten(run.value_and_gradient()[1:], fit.params)
+        found = _first_bad(gradient, "the gradient of params") or "the optimizer's update is NaN"
+        return f"{found}, although the cost is finite. {_SINGULAR}"
+    if started:
+        remedy = "Start where it is defined"
+    elif call.options.project is not None:
+        remedy = "Make project keep the parameters strictly inside where it is defined"
+    else:
+        remedy = run.lower_the_rate + ", or pass project=" * (not run.searches)
+    return (
+        f"the cost is {float(fit.cost)}, as after a log or a root of a negative number, a "
+        f"division by zero or an overflow. {remedy}, and check the data for wild values."
+    )
+
+
+def _first_bad(tree: Any, name: str) -> str | None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact) and (at := first_non_finite(leaf)) is not None:
+            place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), at, strict=False))
+            return f"{name}{jax.tree_util.keystr(path)} is {leaf[at]}{place and ' at '}{place}"
+    return None
+
+
+def _diverged(run: Failure) -> str:
+    fit, rate, (low, high) = run.fit, run.rate or 0, run.curvatures(run.start)
+    exact = "quadratic" in fit.path or refusal(run.cost.function, run.start) is None
+    if fit.cost == -np.inf or (exact and low < -1e-5 * high):
+        return "the cost falls without bound, so it has no minimum. Check the signs of its terms."
+    limit = f"this cost's limit of {2 / high:.5g}" + ("" if exact else " at the start")
+    if run.plain and rate * high > 2:
+        cause = f"learning rate {rate:.6g} is above {limit}. Lower it{run.or_auto}."
+    else:
+        cause = f"the cost is growing without bound. {run.lower_the_rate}."
+    if run.call.options.batch_size:
+        cause += " The smaller the batches, the lower a rate must be to stay stable."
+    return cause + _scaling(low, high)
+
+
+def _stalled(run: Failure) -> str:
+    call, fit = run.call, run.fit
+    low, high = run.curvatures(fit.params)
+    slope, constrained = np.abs(run.value_and_gradient()[1:]).max(), run.cost.constrained
+    if run.plain and run.rate and run.rate * high > 1.9 and fit.distance > 1:
+        return (
+            f"the run oscillates, because learning rate {run.rate:.6g} is too near or above the "
+            f"limit of {2 / high:.5g} here. Lower it{run.or_auto}."
+        )
+    if low < -1e-3 * abs(high) and not constrained:
+        return (
+            f"the cost curves downward here, by {low:.3g}, so this is a saddle or a maximum. "
+            "Start from a slightly different, random point."
+        )
+    capped = [name for name in ("tol", "max_steps") if getattr(call.options, name) is not None]
+    fixed = "pass steps=" + f" in place of {' and '.join(capped)}" * bool(capped)
+    if slope < np.finfo(slope.dtype).tiny ** 0.75 or not 1 < fit.distance < np.inf:
+        return (
+            "the cost is level here, but this is a saddle or a plateau, and not a minimum. Start "
+            "from another point, with random values in place of zeros. If the cost has no "
+            f"minimum, as with separable classes, add a penalty, or {fixed}."
+        )
+    own_optimizer = not (run.plain or run.searches)
+    causes = {
+        "bounce around a minimum (lower or decay the learning rate)": not run.searches,
+        "be held by the optimizer's weight decay (put it in the cost)": own_optimizer,
+        "need plain descent to keep to project (leave out the optimizer)": constrained
+        and not run.plain,
+        "sit at a kink (smooth it, or with plain descent write it as l1= or project=)": True,
+        "have slid onto a plateau (start elsewhere)": True,
+        "need float64": slope.dtype != np.float64,
+    }
+    *others, last = (cause for cause, possible in causes.items() if possible)
+    return (
+        f"the cost has stopped falling, but its gradient is still {slope:.3g}. The run may "
+        f"{', '.join(others)}, or {last}. For a run of fixed length, {fixed}."
+    ) + _scaling(low, high)
+
+
+def _slow(run: Failure) -> str:
+    call, fit, rate = run.call, run.fit, run.rate or 0
+    low, high = run.curvatures(fit.params)
+    away = float(fit.distance)
+    where = (
+        f"about {away:.2g} times tol from a" if 1 < away < 1 / run.criteria.tol else "far from any"
+    )
+    remedies = ["raise max_steps"]
+    if run.plain and not run.criteria.adaptive and 0 < rate * high < 0.5:
+        remedies.insert(0, f"raise the learning rate towards {1 / high:.3g}")
+    if not (run.searches or run.cost.constrained):
+        instead = " in place of learning_rate" * (call.options.learning_rate is not None)
+        remedies.append(f"pass optimizer=optax.lbfgs(){instead}")
+    return (
+        f"the run is still {where} minimum. To get there, {', or '.join(remedies)}. If the cost "
+        "has no minimum, as with separable classes, add a penalty."
+    ) + _scaling(low, high)
+
+
+def _scaling(low: float, high: float) -> str:
+    if not low > 0 or high / low < _ILL_CONDITIONED:
+        return ""
+    return (
+        f" The condition number is {high / low:.2g}, so every stable rate is slow: scale the "
+        "parameters alike, as by standardising the data's columns."
+    )
