@@ -22,6 +22,9 @@ settings.load_profile("seeded")
 
 # Compiling takes most of the suite's time. Set this to 0 to test what users run, as CI also does.
 _QUICK = "JAX_DISABLE_MOST_OPTIMIZATIONS"
+if os.environ.get(_QUICK, "1") == "1":  # XLA reads its flags when the backend starts
+    emitter = "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter=true"
+    os.environ.setdefault("XLA_FLAGS", emitter)
 if jax.default_backend() == "cpu":
     jax.config.update(_QUICK.lower(), os.environ.setdefault(_QUICK, "1") == "1")
 TUNINGS = {
@@ -30,6 +33,7 @@ TUNINGS = {
     "default": {},
     "accelerator": ACCELERATOR,
 }
+jax.config.update("jax_traceback_in_locations_limit", 0)  # which slow every lowering
 gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
 
 
@@ -62,7 +66,7 @@ def pytest_configure(config):
         config.add_cleanup(cache.cleanup)
         shared = {
             "compilation_cache_dir": cache.name,
-            "persistent_cache_min_compile_time_secs": 0.1,
+            "persistent_cache_min_compile_time_secs": 0,
         }
         for name, value in shared.items():
             os.environ[f"JAX_{name.upper()}"] = str(value)
@@ -70,14 +74,17 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each combination of the `run`, `dtype` and `fast` fixtures compiles anew. Half of them still
-    have each value, and of all three, each pair of values.
+    """Each combination of the `run`, `dtype` and `fast` fixtures compiles anew. Two of them still
+    have each value, and which two differs from test to test.
     """
 
     def is_kept(item):
         chosen = getattr(getattr(item, "callspec", None), "params", {})
-        others = [chosen.get("run") == "sweep", chosen.get("dtype") is np.float64]
-        return "run" not in chosen or sum([*others, chosen.get("fast") is False]) % 2 == 0
+        if "run" not in chosen:
+            return True
+        in_lane, flips = chosen["run"] == "sweep", len(item.originalname)
+        wide, plain = in_lane ^ flips % 2, in_lane ^ flips // 2 % 2
+        return (chosen["dtype"] is np.float64) == wide and chosen.get("fast", not plain) != plain
 
     if not config.getoption("--all-combinations"):
         config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
@@ -121,6 +128,15 @@ def fast(request, tune):
     """The value for `fast=`. With True, even a tiny quadratic is reduced, as if that paid."""
     tune(reduction_operations=-np.inf)
     return request.param
+
+
+@pytest.fixture
+def optimised():
+    """For a test that spends longer on its steps than on compiling them."""
+    before = jax.config.values[_QUICK.lower()]
+    jax.config.update(_QUICK.lower(), False)
+    yield
+    jax.config.update(_QUICK.lower(), before)
 
 
 @pytest.fixture

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.core import Tracer
 
 from jaxgd import solvers
 from jaxgd.analytic.proof import obstacle
-from jaxgd.core.backend import is_traced
+from jaxgd.core.backend import is_traced, to_host
 from jaxgd.core.checks.inputs import parameter_inputs
 from jaxgd.core.precision import lenient
 from jaxgd.core.tracing.recipes import context
@@ -87,8 +86,8 @@ def with_automatic_rates(plan: Plan) -> Plan:
     if not plan.task.criteria.adaptive:
         return plan
     with lenient():
-        curvature = _sharpness(*jax.lax.stop_gradient((plan.task, plan.start, plan.inputs)))
-        curvature = curvature if isinstance(curvature, Tracer) else np.asarray(curvature)
+        inputs = plan.task, plan.start, plan.inputs
+        curvature = to_host(_sharpness(*(jax.lax.stop_gradient(inputs) if plan.traced else inputs)))
         settings = plan.inputs.settings | {"learning_rate": 1 / curvature}
     if isinstance(curvature, np.ndarray) and (curvature == 0).any():
         raise ValueError(

@@ -11,7 +11,7 @@ from jaxgd.linalg.backend import EPS, divide, otherwise
 from jaxgd.linalg.data.rows import Rows, dispatched
 from jaxgd.linalg.factorisations.cholesky import factor_and_solve
 from jaxgd.linalg.factorisations.refinement import Estimate, refine
-from jaxgd.linalg.factorisations.svd import SVD, carefully, factorise_rows
+from jaxgd.linalg.factorisations.svd import SVD, by_pivoted_qr, factorise_rows
 from jaxgd.linalg.moments import Moments, measure, recentred
 from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
 
@@ -29,7 +29,7 @@ def solve(rows: Rows, lam: Array) -> Model:
     if rows.wide:
         root = as_root(rows)
         attempt = _dual(root, lam, precise=rows.precise)
-        return otherwise(attempt, lambda: polished(rows, carefully(root), lam))
+        return otherwise(attempt, lambda: polished(rows, by_pivoted_qr(root), lam))
     if _rough_pays(rows):
         attempt = _primal(rows, measure(rows, rough=True), lam, rough=True)
         return otherwise(attempt, lambda: _solve_tall(rows, lam))
@@ -64,7 +64,7 @@ def _solve_tall(rows: Rows, lam: Array) -> Model:
     moments = measure(rows)
     return otherwise(
         _primal(rows, moments, lam, rough=False),
-        lambda: polished(rows, carefully(from_moments(rows, moments)), lam),
+        lambda: polished(rows, by_pivoted_qr(from_moments(rows, moments)), lam),
     )
 
 

@@ -1,6 +1,6 @@
 """The one loop: steps, a stop, and steps again.
 
-`advance` also runs outside `jax.jit`. Then only `take_steps` and `measure` are compiled.
+`advance` also runs outside `jax.jit`. Then only the steps and `measure` are compiled.
 """
 
 import dataclasses
@@ -38,9 +38,7 @@ def advance(task: Task, state: State, until: Any, fewest: Any, refills: bool = T
     def segment(state: State) -> State:
         lanes, cursor, clock = state
         cursor, reach = task.data.refilled(cursor, clock.step) if refills else (cursor, NEVER)
-        moving = lanes.current, lanes.inputs, lanes.history["cost"]
-        current, costs, step = take_steps(task, moving, cursor, clock, (until, reach))
-        lanes = lanes._replace(current=current, history=lanes.history | {"cost": costs})
+        lanes, step = take_steps(task, lanes, cursor, clock, until, reach)
         state = State(lanes, cursor, clock._replace(step=step))
         return cond(step == clock.stop, lambda: stop(state), lambda: state)
 

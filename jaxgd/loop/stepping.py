@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxgd.core.backend import Array, compiled, select
+from jaxgd.core.backend import Array, compiled, is_traced, select, xp
 from jaxgd.core.vectors import each_lane, flatten, is_complex
-from jaxgd.loop.state import Clock, Iterate
+from jaxgd.loop.state import Clock, Iterate, Lanes
 from jaxgd.loop.task import Task
 from jaxgd.problem.data.base import Inputs
 
@@ -47,19 +47,38 @@ def _dropped(old: Array, new: Array, change: Array) -> Array:
     return change - (new.astype(change.dtype) - old.astype(change.dtype))
 
 
-@compiled
-def take_steps(
-    task: Task, lanes: tuple[Iterate, Inputs, Array], cursor: Any, clock: Clock, ends: Any
-) -> tuple[Iterate, Array, Array]:
-    """Steps towards the next stop. Returns the iterates, the history of the cost, and the step.
+def take_steps(task: Task, lanes: Lanes, cursor: Any, clock: Clock, *ends: Any) -> Any:
+    """Steps towards the next stop. Returns the lanes, and the step that they are at.
 
     `ends` are a step that a block of steps may overshoot, and one that no step passes.
     """
-    (current, inputs, costs), until, limit = lanes, ends[0], jnp.minimum(clock.stop, ends[1])
-    fused = task.kernel and task.kernel.repeater()
-    # A GPU waits for the host at each test of a loop's condition, so short steps go in blocks.
+    (current, costs), step = (lanes.current, lanes.history["cost"]), clock.step
+    until, limit = ends[0], xp.minimum(clock.stop, ends[1])
+    shared, traced = (lanes.inputs, cursor, limit), is_traced(step)
+    # Outside a trace, a kind of step is compiled only if it is taken.
+    if task.skips_cost and (traced or step >= clock.costs_until):
+        end = xp.minimum(limit - _block(task, lanes.inputs) + 1, until)
+        end = xp.where(step < clock.costs_until, step, end)
+        step, bare, _ = _steps(task, shared, Iterate(*current[:3]), None, step, end)
+        taken = current.step + step - clock.step
+        current = bare._replace(step=taken, cost=current.cost, trend=current.trend)
+    if traced or step < min(limit, until):
+        step, current, costs = _steps(task, shared, current, costs, step, xp.minimum(limit, until))
+    history = lanes.history | {"cost": costs}
+    return lanes._replace(current=current, history=history), xp.minimum(step, limit)
+
+
+def _block(task: Task, inputs: Inputs) -> int:
+    """A GPU waits for the host at each test of a loop's condition, so short steps go in blocks."""
     short = inputs.lanes * task.operations < task.block_operations
-    block = _BLOCK if short and not (task.solver.needs_value or fused) else 1
+    alone = task.solver.needs_value or (task.kernel and task.kernel.repeater())
+    return _BLOCK if short and not alone else 1
+
+
+@compiled
+def _steps(task: Task, shared: Any, lanes: Iterate, costs: Any, step: Array, end: Array) -> Any:
+    """They compute the cost if there is a history of `costs`."""
+    inputs, cursor, limit = shared
 
     def without_cost(step: Array, now: Iterate, lane: Inputs) -> tuple[Iterate, None]:
         return descend(task, now, lane, cursor, step, with_value=False)[0], None
@@ -74,14 +93,11 @@ def take_steps(
         noted = now.cost if task.schedule.every_step else None
         return select(moves & (step < limit), moved, now), noted
 
-    run, step = fused or functools.partial(repeat, block), clock.step
-    run = functools.partial(run, task.schedule.costs_until, inputs)
-    if task.skips_cost:
-        end = jnp.where(step < clock.costs_until, step, jnp.minimum(limit - block + 1, until))
-        step, bare, _ = run(without_cost, Iterate(*current[:3]), None, step, end)
-        current = Iterate(*bare[:3], current.step + step - clock.step, current.cost, current.trend)
-    step, current, costs = run(with_cost, current, costs, step, jnp.minimum(limit, until))
-    return current, costs, jnp.minimum(step, limit)
+    run = (task.kernel and task.kernel.repeater()) or functools.partial(
+        repeat, _block(task, inputs)
+    )
+    move = without_cost if costs is None else with_cost
+    return run(task.schedule.costs_until, inputs, move, lanes, costs, step, end)
 
 
 def repeat(

@@ -206,7 +206,9 @@ def result_of(parts: Sequence[Part], grid: Grid) -> Fit | Sweep:
         _, outcome, history, path = parts[0]
         arrays = {name: getattr(outcome, name) for name in ("params", "state", "cost", "score")}
         outcome = take(dataclasses.replace(outcome, **dict.fromkeys(arrays)), 0)
-        outcome = dataclasses.replace(outcome, **_only_lane(arrays))
+        on_device = isinstance(jax.tree.leaves(arrays["params"])[0], jax.Array)
+        arrays = _only_lane(arrays) if on_device else jax.device_put(take(arrays, 0))
+        outcome = dataclasses.replace(outcome, **arrays)
         axes = {name: plain(column[0]) for name, column in grid.settings.items()}
         return fit_of(outcome, axes, history.of_lanes(0), path)
     lanes, settings, shape = np.sort(np.concatenate([p.lanes for p in parts])), *grid[:2]
@@ -223,7 +225,7 @@ def result_of(parts: Sequence[Part], grid: Grid) -> Fit | Sweep:
     return Sweep(*arrays, *about)
 
 
-_only_lane = jax.jit(lambda tree: take(tree, 0))  # sooner than `device_put`, and where it lies
+_only_lane = jax.jit(lambda tree: take(tree, 0))  # in one call, on the device where it lies
 
 
 def _frozen(tree: Any) -> Any:

@@ -48,7 +48,7 @@ def test_the_length_of_a_chunk_changes_no_bit(chunk):
 
 
 def bowl(w):
-    """It is not finite beyond 3, which the highest rate reaches after the careful first steps."""
+    """It is not finite beyond 3, which the highest rate reaches in steps that skip the cost."""
     return jnp.sum(jnp.cosh(w - 1) - 1e-3 * jnp.log(3 - w))
 
 

@@ -145,7 +145,7 @@ def test_sweep_on_the_housing_table(jaxgd, data, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_fit_allows_for_the_correlated_columns_of_a_real_table(jaxgd, data):
+def test_fit_allows_for_the_correlated_columns_of_a_real_table(jaxgd, data, optimised):
     path = data / "real/breast_cancer.csv"
     outcome = jaxgd("fit", path, "--target=benign", "--json")
     expected = standardised(Ridge(0), *numbers(path, "benign"))

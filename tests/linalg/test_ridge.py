@@ -83,8 +83,8 @@ def test_large_problems_keep_their_digits_as_conditioning_worsens(degree, tolera
 
 
 def test_well_conditioned_data_are_read_once(monkeypatch):
-    for careful in "refine", "carefully":
-        monkeypatch.delattr(solvers, careful)
+    for slower in "refine", "by_pivoted_qr":
+        monkeypatch.delattr(solvers, slower)
     X, y = table(5000, 10)
     expected = np.linalg.lstsq(np.c_[X, np.ones(5000)], y)[0]
     assert_allclose(flat(ridge(X, y, 0, intercept=True)), expected, rtol=1e-10)

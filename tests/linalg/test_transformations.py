@@ -84,7 +84,7 @@ def collinear(seed):
 
 def test_float64_survives_any_order_of_jit_and_vmap():
     X, y = map(np.stack, zip(*map(collinear, range(3)), strict=True))
-    X[2, :, 0] = X[2, :, 1]  # this lane alone needs the careful method
+    X[2, :, 0] = X[2, :, 1]  # this lane alone needs pivoted QR
     lams = np.float32([0, 1e-7])
     expected = [[exact(*lane, float(lam)) for lane in zip(X, y, strict=True)] for lam in lams]
     fit = jax.jit(lambda X, y, lam: ridge(X, y, lam).coef)

@@ -46,7 +46,7 @@ def test_new_numbers_and_fresh_lambdas_do_not_recompile(call, fast):
     assert not found
 
 
-def test_a_new_length_and_a_custom_rule_do_not_recompile():
+def test_a_new_length_and_a_custom_rule_do_not_recompile(own_tuning):
     def run(steps):
         jaxgd.minimize(lambda w: jax.nn.relu(w) ** 2, 1, steps=steps)
 
@@ -119,11 +119,11 @@ def test_a_change_behind_a_schedule_is_seen():
 def test_costly_steps_compile_no_verdict_rule(own_tuning, tune):
     """Each program is a part that depends on the cost. A loop that judged would be `advance`."""
     tune(host_parameters=2**16)
-    X = np.random.default_rng(0).normal(size=(400_000, 32)).astype("f")
+    A = np.linalg.qr(np.random.default_rng(0).normal(size=(256, 256)))[0].astype("f")
     _names.clear()
     fit = jaxgd.minimize(
-        lambda w, X: jnp.mean(jnp.cosh(X @ (w - 0.1))), np.zeros(32), X, learning_rate=0.5
+        lambda w, A: jnp.mean(jnp.cosh((w - 1) * A @ A.T)), 0.5, A, learning_rate=100
     )
-    np.testing.assert_allclose(fit.params, 0.1, rtol=1e-3)
-    assert {"jit(take_steps)", "jit(measure)"} <= _names
+    assert fit.params == pytest.approx(1, rel=1e-3)
+    assert {"jit(_steps)", "jit(measure)"} <= _names
     assert not _names & {"jit(begin)", "jit(advance)", "jit(certified)", "jit(conclude)"}

@@ -29,7 +29,7 @@ def _always_reduce(tune):
     tune(reduction_operations=-np.inf)
 
 
-def test_a_polynomial_fit_ranks_its_lanes_by_their_true_costs(dtype):
+def test_a_polynomial_fit_ranks_its_lanes_by_their_true_costs(dtype, optimised):
     x = np.linspace(0, 1, 2000)
     X, y = np.vander(x, 9), np.sin(20 * x)
     fast, plain = both_paths(X, y, np.geomspace(1e-3, 0.5, 16), steps=1000)

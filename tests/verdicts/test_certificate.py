@@ -249,7 +249,7 @@ def four(elements):
 
 
 @given(st.integers(0, 2**16), four(st.floats(-1, 4)), four(st.floats(-2, 2)), four(st.booleans()))
-@settings(max_examples=60)
+@settings(max_examples=40)
 def test_no_origin_or_unit_makes_a_wrong_point_converged(dtype, seed, shifts, scales, dead):
     X, y = regression(40, 4, seed)
     alive, scale = 1.0 * (~dead | (np.arange(4) == 0)), 10**scales

@@ -121,9 +121,7 @@ def _lowers(structure: Any, leaves: tuple[Any, ...], _precision: Any) -> bool:
     """For CUDA, which takes no GPU."""
 
     def steps(task: Task, *beginning: Any) -> Any:
-        (lanes, cursor, clock), last = begin(task, *beginning), task.schedule.last
-        moving = lanes.current, lanes.inputs, lanes.history["cost"]
-        return take_steps(task, moving, cursor, clock, (last, last))
+        return take_steps(task, *begin(task, *beginning), task.schedule.last, task.schedule.last)
 
     try:
         jax.jit(steps).trace(*structure.unflatten(leaves)).lower(lowering_platforms=("cuda",))

@@ -62,13 +62,13 @@ def factorise_rows(rows: Rows) -> SVD:
         return factorise(as_root(rows), rows.precise)
     moments = measure(rows)
     attempt = _of_moments(moments, precise=rows.precise)
-    return otherwise(attempt, lambda: carefully(from_moments(rows, moments)))
+    return otherwise(attempt, lambda: by_pivoted_qr(from_moments(rows, moments)))
 
 
 def factorise(root: Root, precise: bool) -> SVD:
     if not len(root.X):  # one row, and an intercept that fits it
         return SVD(root.X.T, root.y[:, :1], root.y, root.centre, root.error)
-    return otherwise(_of_root(root, precise=precise), lambda: carefully(root))
+    return otherwise(_of_root(root, precise=precise), lambda: by_pivoted_qr(root))
 
 
 @dispatched
@@ -102,7 +102,7 @@ def _eigen(gram: Array, sizes: Array, rounding: Array, precise: bool) -> tuple[A
 
 
 @dispatched
-def carefully(root: Root) -> SVD:
+def by_pivoted_qr(root: Root) -> SVD:
     """Finds the rank, and keeps its digits, whatever the units of the columns."""
     xp, powers = namespace(root.X), squares(root.X)
     sound = xp.isfinite(powers).all()
