@@ -106,7 +106,7 @@ def map_each(function: Callable[..., Any], *trees: Any) -> Any:
 
 def select(condition: Array, new: T, old: T) -> T:
     """Between two pytrees of the same shapes. A mask goes with the leading axes of their leaves."""
-    if type(condition) in _HOST_TYPES and (condition.all() or not condition.any()):
+    if isinstance(condition, np.ndarray | np.bool_) and condition.all() == condition.any():
         return new if condition.all() else old
 
     def choose(a: Array, b: Array) -> Array:

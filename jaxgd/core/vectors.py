@@ -66,7 +66,7 @@ def unflatten(vector: Any, like: Any) -> Any:
 def norm(vectors: Array) -> Array:
     """The Euclidean norm along the last axis, safe where the squares would over- or underflow."""
     largest = abs(vectors).max(-1, keepdims=True)
-    unit = vectors / (largest + (largest == 0))
+    unit = vectors / xp.where(largest > 0, largest, 1)
     return largest[..., 0] * xp.sqrt((unit * unit).sum(-1))
 
 

@@ -20,14 +20,13 @@ from jaxgd.loop.checks import after_stop, measure
 from jaxgd.loop.state import Clock, Lanes, State
 from jaxgd.loop.stepping import take_steps
 from jaxgd.loop.task import Task
-from jaxgd.problem.data.base import NEVER
 from jaxgd.verdicts.status import CANDIDATE, RUNNING
 
 
-def advance(task: Task, state: State, until: Any, fewest: Any, refills: bool = True) -> State:
+def advance(task: Task, state: State, until: Any, fewest: Any, reach: Any = None) -> State:
     """Runs to about step `until`, or until a lane is a candidate or only `fewest` are running.
 
-    Without `refills`, the state's cursor must reach that far already.
+    With a `reach`, the cursor is not refilled, and no step passes that one.
     """
     kernel = task.kernel and task.kernel.for_batch(len(state.lanes.status))
     task = dataclasses.replace(task, kernel=kernel)
@@ -37,8 +36,8 @@ def advance(task: Task, state: State, until: Any, fewest: Any, refills: bool = T
 
     def segment(state: State) -> State:
         lanes, cursor, clock = state
-        cursor, reach = task.data.refilled(cursor, clock.step) if refills else (cursor, NEVER)
-        lanes, step = take_steps(task, lanes, cursor, clock, until, reach)
+        cursor, limit = task.data.refilled(cursor, clock.step) if reach is None else (cursor, reach)
+        lanes, step = take_steps(task, lanes, cursor, clock, until, limit)
         state = State(lanes, cursor, clock._replace(step=step))
         return cond(step == clock.stop, lambda: stop(state), lambda: state)
 
@@ -52,7 +51,7 @@ def advance(task: Task, state: State, until: Any, fewest: Any, refills: bool = T
 
 
 def advance_and_certify(
-    task: Task, state: State, until: Any, fewest: Any, refills: bool = True
+    task: Task, state: State, until: Any, fewest: Any, reach: Any = None
 ) -> State:
     """Gives the certificates too, so that a candidate needs no trip to the host."""
 
@@ -64,12 +63,12 @@ def advance_and_certify(
         return lanes._replace(status=status, monitor=monitor)
 
     def onward(state: State) -> State:
-        state = advance(task, state, until, fewest, refills)
+        state = advance(task, state, until, fewest, reach)
         waits = (state.lanes.status == CANDIDATE).any()
         return state._replace(lanes=lax.cond(waits, decided, lambda lanes: lanes, state.lanes))
 
     if not task.criteria.converges:
-        return advance(task, state, until, fewest, refills)
+        return advance(task, state, until, fewest, reach)
     return lax.while_loop(lambda state: state.is_due(until, fewest), onward, state)
 
 
@@ -79,9 +78,10 @@ def advance_sequentially(task: Task, state: State, until: Any, fewest: Any) -> S
     They share the cursor. A lane that has ended is skipped, so the batch never has to shrink.
     """
 
-    def advance_lane(clock: Clock, until: Any, lane: Any, state: State) -> State:
+    def advance_lane(clock: Clock, reach: Any, lane: Any, state: State) -> State:
         own = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, lane, 1), state.lanes)
-        alone = advance_and_certify(task, State(own, state.cursor, clock), until, 0, refills=False)
+        alone, end = State(own, state.cursor, clock), jnp.minimum(until, reach)
+        alone = advance_and_certify(task, alone, end, 0, reach)
         put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=lane, axis=0)
         furthest = select(alone.clock.step >= state.clock.step, alone.clock, state.clock)
         return State(jax.tree.map(put, state.lanes, alone.lanes), state.cursor, furthest)
@@ -90,7 +90,7 @@ def advance_sequentially(task: Task, state: State, until: Any, fewest: Any) -> S
         cursor, reach = task.data.refilled(state.cursor, state.clock.step)
         running = state.lanes.status == RUNNING
         (order,) = jnp.nonzero(running, size=len(running))
-        one = functools.partial(advance_lane, state.clock, jnp.minimum(until, reach))
+        one = functools.partial(advance_lane, state.clock, reach)
         state = state._replace(cursor=cursor)
         return lax.fori_loop(0, running.sum(), lambda i, state: one(order[i], state), state)
 

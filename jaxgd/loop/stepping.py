@@ -93,9 +93,8 @@ def _steps(task: Task, shared: Any, lanes: Iterate, costs: Any, step: Array, end
         noted = now.cost if task.schedule.every_step else None
         return select(moves & (step < limit), moved, now), noted
 
-    run = (task.kernel and task.kernel.repeater()) or functools.partial(
-        repeat, _block(task, inputs)
-    )
+    fused = task.kernel and task.kernel.repeater()
+    run = fused or functools.partial(repeat, _block(task, inputs))
     move = without_cost if costs is None else with_cost
     return run(task.schedule.costs_until, inputs, move, lanes, costs, step, end)
 

@@ -34,8 +34,8 @@ def expected():
 
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory, expected):
-    """Folders at steps 470, 940 and 1410 of 1800, and two at the end."""
-    fit, folders = folders_left_by_kills(run, tmp_path_factory.mktemp("saves"), 470)
+    """Folders at steps 480, 960 and 1440 of 1800, and two at the end. A GPU takes 16 at a time."""
+    fit, folders = folders_left_by_kills(run, tmp_path_factory.mktemp("saves"), 480)
     assert identical(fit, expected)
     return folders
 
@@ -61,9 +61,9 @@ def test_a_run_resumes_bit_for_bit_from_any_save(saves, expected, tmp_path, mome
 
 def test_resuming_takes_only_the_steps_that_are_left(halfway):
     seen = []
-    with chunks_of(500), after_each_save(lambda _: seen.append(names(halfway)[-2])):
+    with chunks_of(512), after_each_save(lambda _: seen.append(names(halfway)[-2])):
         run(checkpoint=halfway, checkpoint_every=0)
-    assert seen == [f"jaxgd-checkpoint-00000{n}" for n in (3, 4, 5)]  # 1440, 1800 and the end
+    assert seen == [f"jaxgd-checkpoint-00000{n}" for n in (3, 4, 5)]  # 1472, 1800 and the end
     assert len(names(halfway)) == 3  # the lock, and the last two
 
 
@@ -84,10 +84,10 @@ def test_a_run_killed_before_its_last_save_takes_no_step_either(saves, expected,
 def test_the_work_so_far_loads_and_can_be_continued(halfway, expected):
     with pytest.warns(CheckpointWarning, match="has not finished"):
         early = jaxgd.load(halfway)
-    assert (early.status, early.steps) == (Status.MAX_STEPS, 940)
+    assert (early.status, early.steps) == (Status.MAX_STEPS, 960)
     assert np.isnan(early.cost)
     np.testing.assert_array_equal(early.history.cost[:512], expected.history.cost[:512])
-    options = {"optimizer": optax.adam, "batch_size": 128, "steps": 3 * STEPS - 940}
+    options = {"optimizer": optax.adam, "batch_size": 128, "steps": 3 * STEPS - 960}
     fit = jaxgd.minimize(kills.cost, early, kills.X, kills.y, **options)
     np.testing.assert_allclose(fit.params["out"], expected.params["out"], rtol=1e-4, atol=1e-6)
 
@@ -138,7 +138,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(halfway, expected, ro
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert identical(fit, expected)
-    assert steps_saved(halfway) == 940
+    assert steps_saved(halfway) == 960
 
 
 def test_other_files_in_the_folder_are_left_alone(tmp_path):
@@ -184,11 +184,11 @@ def handler():
 def test_ctrl_c_saves_before_it_stops(tmp_path, handler, expected):
     with (
         signal_in_first_chunk(signal.SIGINT),
-        chunks_of(333),
+        chunks_of(336),
         pytest.raises(jaxgd.Interrupted) as caught,
     ):
         run(checkpoint=tmp_path)
-    assert caught.value.result.steps == steps_saved(tmp_path) == 333
+    assert caught.value.result.steps == steps_saved(tmp_path) == 336
     stopped = caught.value.result
     assert stopped.cost == pytest.approx(float(kills.cost(stopped.params, kills.X, kills.y)), 1e-5)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -204,9 +204,9 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path, handler):
 def test_sigterm_reaches_its_handler_after_a_save(tmp_path, handler, expected):
     seen = []
     handler(signal.SIGTERM, lambda *_: seen.append(steps_saved(tmp_path)))
-    with signal_in_first_chunk(signal.SIGTERM), chunks_of(333):
+    with signal_in_first_chunk(signal.SIGTERM), chunks_of(336):
         assert identical(run(checkpoint=tmp_path), expected)
-    assert seen == [333]
+    assert seen == [336]
 
 
 def test_a_thread_can_save(tmp_path, expected):

@@ -103,7 +103,7 @@ def test_an_unfinished_folder_goes_on_from_its_saved_step(tmp_path, version, nam
     stop = saving.after_each_save(lambda _: saving.press_ctrl_c())
     with saving.chunks_of(2), stop, pytest.raises(KeyboardInterrupt):
         call(checkpoint=folder, checkpoint_every=0)
-    assert np.max(jaxgd.load(folder).steps) == UNFINISHED[name] + 2
+    assert 0 < np.max(jaxgd.load(folder).steps) - UNFINISHED[name] <= 16  # one block, on a GPU
     resumed, whole = call(checkpoint=folder), call()
     assert_array_equal((resumed.status, resumed.steps), (whole.status, whole.steps))
     assert_allclose(resumed.params, whole.params, rtol=1e-4, atol=1e-6)

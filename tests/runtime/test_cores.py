@@ -79,9 +79,9 @@ def test_chunks_and_kills_change_no_bit(sequential, tmp_path):
 
 def test_ctrl_c_leaves_the_lanes_at_one_step(sequential):
     stop = saving.after_each_chunk(saving.press_ctrl_c)
-    with saving.chunks_of(50), stop, pytest.raises(jaxgd.Interrupted) as caught:
+    with saving.chunks_of(48), stop, pytest.raises(jaxgd.Interrupted) as caught:
         study()
-    assert caught.value.result.steps.tolist() == [50] * 8
+    assert caught.value.result.steps.tolist() == [48] * 8
 
 
 def ledge(w):

@@ -47,7 +47,7 @@ class Scaling(NamedTuple):
 
 
 class Dense(NamedTuple):
-    rows: Scaling
+    units: Scaling
     values: Array
     vectors: Array
     eps: float
@@ -70,13 +70,13 @@ class Dense(NamedTuple):
         """
         value = abs(self.values[i])
         length = 4 * xp.maximum(offset / xp.sqrt(value), noise / value)
-        return self.rows.unscaled(xp.where(self.is_flat[i], 0, length) * self.vectors[:, i])
+        return self.units.unscaled(xp.where(self.is_flat[i], 0, length) * self.vectors[:, i])
 
     def is_spurious(self, i: Any, trial: Array, gradient_change: Any, rise: Any) -> Array:
         """Whether the slope, or the cost's `rise` beyond doubt, contradicts the eigenvalue."""
-        length = norm(self.rows.scaled(trial))
+        length = norm(self.units.scaled(trial))
         predicted = self.values[i] * length
-        found = self.rows.unscaled(gradient_change) @ self.vectors[:, i]
+        found = self.units.unscaled(gradient_change) @ self.vectors[:, i]
         holds = (abs(found - predicted) <= predicted / 2) & (rise <= 4 * predicted * length)
         return trial.any() & ~holds
 
@@ -102,13 +102,13 @@ class Dense(NamedTuple):
 
 
 class Krylov(NamedTuple):
-    rows: Scaling
+    units: Scaling
     times: Operator
     top: Array
     eps: float
 
     def may_be_flat(self) -> Array:
-        return self.rows.idle.any() | self.flat_part(random_like(self.rows.scale, 0)).any()
+        return self.units.idle.any() | self.flat_part(random_like(self.units.scale, 0)).any()
 
     def solve(self, slope: Array, accuracy: Accuracy) -> tuple[Array, Array]:
         cut, size = _FLAT * self.eps * self.top, norm(slope)
@@ -130,7 +130,7 @@ class Krylov(NamedTuple):
         cannot shrink that of a negative eigenvalue without meeting its curvature.
         """
         shift = xp.maximum(tol, 10 * _FLAT * self.eps) * self.top
-        probe = xp.where(self.rows.idle, 0, random_like(self.rows.scale, 0))
+        probe = xp.where(self.units.idle, 0, random_like(self.units.scale, 0))
         return conjugate_gradients(self.times, shift, probe, 1e-3, np.inf)[2]
 
 
@@ -144,21 +144,21 @@ def model(hessian: Operator, w: Array, eps: float, coarsest: float) -> Model:
     """
     if w.size > DENSE_UP_TO:
         scale, empty = equilibrate(hessian, w)
-        rows = _scaling(hessian, scale, empty, empty, coarsest)
+        units = _scaling(hessian, scale, empty, empty, coarsest)
 
         def times(v: Array) -> Array:
-            return rows.unscaled(hessian(rows.unscaled(v)))
+            return units.unscaled(hessian(units.unscaled(v)))
 
-        return Krylov(rows, times, largest_eigenvalue(times, w), eps)
+        return Krylov(units, times, largest_eigenvalue(times, w), eps)
     matrix = hessian(namespace(w).eye(w.size, dtype=w.dtype))
     own = xp.sqrt(abs(matrix.diagonal()))
     # A row with nothing on the diagonal is a saddle's, or rounding error.
     borrowed = (abs(matrix) / xp.where(own > 0, own, 1)[:, None]).max(0)
     scale = xp.where(own > 0, own, borrowed)
-    rows = _scaling(hessian, xp.where(scale > 0, scale, 1), scale == 0, own == 0, coarsest)
-    scaled = or_zero(rows.unscaled(rows.unscaled(matrix).T))
+    units = _scaling(hessian, xp.where(scale > 0, scale, 1), scale == 0, own == 0, coarsest)
+    scaled = or_zero(units.unscaled(units.unscaled(matrix).T))
     spectrum = decompose((scaled + scaled.T) / 2, 0.0)
-    return Dense(rows, spectrum.values, spectrum.vectors, eps)
+    return Dense(units, spectrum.values, spectrum.vectors, eps)
 
 
 def _scaling(hessian: Operator, scale: Array, empty: Array, still: Any, eps: float) -> Scaling:

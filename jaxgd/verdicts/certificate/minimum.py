@@ -68,22 +68,22 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
     cost = cost.astype(w.dtype)
     land = Landscape(function, params, gradient, probe_rate(monitor.curvature)).at_short_rate(w)
     projected, model = land.projected_gradient(), land.curvature(w)
-    rows = model.rows
+    units = model.units
     lengths = w, origin, monitor.excursion, 2 * rounding_units(params) * abs(w)
-    tolerance = _Tolerance._make((*map(rows.scaled, lengths), cost, tol))
+    tolerance = _Tolerance._make((*map(units.scaled, lengths), cost, tol))
 
-    slope, reach = rows.unscaled(projected), radius(tolerance.w, tolerance.origin, tol)
+    slope, reach = units.unscaled(projected), radius(tolerance.w, tolerance.origin, tol)
     noise = 4 * eps * xp.sqrt(abs(cost) * model.top)
-    faint = norm(slope) <= noise + 4 * eps * model.top * norm(tolerance.w)
+    in_noise = norm(slope) <= noise + 4 * eps * model.top * norm(tolerance.w)
     finest = xp.min(tol * tolerance.travel, where=tolerance.travel > 0, initial=reach)
-    accuracy = Accuracy(noise, finest, xp.where(faint, np.inf, reach))
+    accuracy = Accuracy(noise, finest, xp.where(in_noise, np.inf, reach))
     scaled_step, sloped = model.solve(slope, accuracy)
-    step = rows.unscaled(scaled_step)
+    step = units.unscaled(scaled_step)
 
     travel = w - origin
-    way = xp.where(travel.any(), travel, -step)
-    share = xp.minimum(_ratio(radius(w, origin, tol), norm(way)), _EACH * tol)
-    beyond = w - step + 4 * xp.where(travel.any(), share, 2) * way
+    ray = xp.where(travel.any(), travel, -step)
+    share = xp.minimum(_ratio(radius(w, origin, tol), norm(ray)), _EACH * tol)
+    beyond = w - step + 4 * xp.where(travel.any(), share, 2) * ray
     whole_decrement = _length(model, scaled_step)
     offset = whole_decrement + norm(tolerance.rounding)
     softest, trial = 0, xp.zeros_like(w)
@@ -100,32 +100,32 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
     error = xp.where((monitor.excursion == 0) & (projected == 0), 0, error)
     decrement = xp.minimum(whole_decrement, _length(model, error))
     whole = xp.maximum(
-        _ratio(norm(error), reach), _ratio(norm(rows.unscaled(error)), radius(w, origin, tol))
+        _ratio(norm(error), reach), _ratio(norm(units.unscaled(error)), radius(w, origin, tol))
     )
     excess = tolerance.each(error, decrement, costs[0])
     distance = xp.maximum(whole, excess.max())
 
-    # Or as near as the dtype can tell: the gradient is faint, and does not follow the Hessian.
+    # Or as near as the dtype can tell: the gradient is noise, and does not follow the Hessian.
     # A smooth cost can miss Newton's prediction over the whole step, but not over a sixteenth.
     wrong = (excess > 1) | ((whole > 1) & (error != 0))
-    surprises = xp.stack([bottom, 16 * (close - projected) + projected])
-    surprises = xp.where(faint & (distance > 1), rows.unscaled(surprises), 0)
-    misses = map_each(lambda g: norm(xp.where(wrong, model.solve(g, accuracy)[0], 0)), surprises)
-    unexplained = _ratio(misses, norm(xp.where(wrong, error, 0)))
+    deviations = xp.stack([bottom, 16 * (close - projected) + projected])
+    deviations = xp.where(in_noise & (distance > 1), units.unscaled(deviations), 0)
+    errors = map_each(lambda g: norm(xp.where(wrong, model.solve(g, accuracy)[0], 0)), deviations)
+    unexplained = _ratio(errors, norm(xp.where(wrong, error, 0)))
     # A line search compares costs, so rounding stalls it somewhat sooner.
-    rough = (unexplained.min() >= 1 / 2) | (stalled & (unexplained[1] >= 1 / 8))
-    rounded = faint & ~sloped & rough
+    erratic = (unexplained.min() >= 1 / 2) | (stalled & (unexplained[1] >= 1 / 8))
+    rounded = in_noise & ~sloped & erratic
 
     # A parameter with no curvature may have no slope either, beyond rounding error.
-    slides = rows.idle & (abs(projected) > 30 * abs(projected - reweighted) * rows.cancelled)
-    descends = ahead @ way < -noise * norm(rows.scaled(way))
+    slides = units.idle & (abs(projected) > 30 * abs(projected - reweighted) * units.cancelled)
+    descends = ahead @ ray < -noise * norm(units.scaled(ray))
     # So far out that rounding undoes all that the run gained, a point is as good as at infinity.
-    blur = norm(rows.scaled(rounding_units(params) * travel)) ** 2
-    lost = blur > xp.maximum(costs[-1] - cost, 0) + eps * abs(cost)
+    loss = norm(units.scaled(rounding_units(params) * travel)) ** 2
+    at_infinity = loss > xp.maximum(costs[-1] - cost, 0) + eps * abs(cost)
     # The last rounding units are excused only once the run has stopped gaining by them.
     halves = (costs[0] >= 0) & (costs[0] < cost / 2) & ~error.any()
     descends |= halves & (monitor.improved == now) & monitor.excursion.any()
-    near = ((distance <= 1) | rounded) & (model.top > 0) & ~(slides.any() | descends | lost)
+    near = ((distance <= 1) | rounded) & (model.top > 0) & ~(slides.any() | descends | at_infinity)
 
     # Towards an asymptote or an inflection, the slope shrinks but never turns.
     left = bottom / projected
@@ -146,7 +146,7 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
         point = plateaus.Stationary(
             w, origin, cost, fall, projected, whole_decrement, offset, noise, eps, tol
         )
-        return plateaus.escapes(land, model, point, rows.empty | pinned, receding)
+        return plateaus.escapes(land, model, point, units.empty | pinned, receding)
 
     no, distance = np.False_, xp.where(slides.any(), np.inf, distance)
     passed, flat = cond(near, holds, lambda: (no, no))

@@ -54,17 +54,17 @@ def escapes(
     """
     cost = land.cost.function
     piecewise = is_piecewise(cost.program, parameter_inputs(cost, land.params))
-    rows, travel = model.rows, point.w - point.origin
+    units, travel = model.units, point.w - point.origin
     point = point._replace(cancellation=_cancellation(land, model, point))
     if isinstance(model, Dense):
         model = model._replace(spurious=_largest_spurious(land, model, point))
-    seeds = xp.stack([rows.scaled(travel), random_like(travel, 0)])
-    drift, direction = rows.unscaled(map_each(model.flat_part, seeds))
+    seeds = xp.stack([units.scaled(travel), random_like(travel, 0)])
+    drift, direction = units.unscaled(map_each(model.flat_part, seeds))
     # Scaling makes much of a parameter whose effect on the cost has all but vanished.
-    faded = ((drift != 0) & (rows.scaled(travel) ** 2 < point.margin())) | rows.cancelled
+    faded = ((drift != 0) & (units.scaled(travel) ** 2 < point.margin())) | units.cancelled
     direction = _at_scale(model, point, direction)
     found = _along_parameters(land, model, point, direction, loose, receding | faded, piecewise)
-    drift += xp.where(rows.empty, travel, 0)
+    drift += xp.where(units.empty, travel, 0)
     straight, level = _along_lines(land, model, point, drift, direction, piecewise)
     if isinstance(model, Dense) and not piecewise:
         # A cost that has fallen to nothing can go no lower, and may have a whole surface of minima.
@@ -81,7 +81,7 @@ def _cancellation(land: Landscape, model: Model, point: Stationary) -> Array:
     costs = map_each(
         lambda i: land.value(w + unit * w * random_like(w, i)), namespace(w).arange(16)
     )
-    share = 8 * xp.ptp(costs) / norm(model.rows.scaled(w)) ** 2
+    share = 8 * xp.ptp(costs) / norm(model.units.scaled(w)) ** 2
     return xp.where(share < unit, share, unit)
 
 
@@ -99,7 +99,7 @@ def _largest_spurious(land: Landscape, model: Dense, point: Stationary) -> Array
 
 def _at_scale(model: Model, point: Stationary, direction: Array) -> Array:
     """As long as the run's travel, or as a step that could remove the whole cost."""
-    scaled = model.rows.scaled
+    scaled = model.units.scaled
     length = xp.maximum(norm(scaled(point.w - point.origin)), xp.sqrt(abs(point.cost)))
     return xp.where(direction.any(), length / norm(scaled(direction)), 0) * direction
 
@@ -113,7 +113,7 @@ def _along_parameters(
     receding: Any,
     piecewise: bool,
 ) -> Array:
-    w, origin, scaled = point.w, point.origin, model.rows.scaled
+    w, origin, scaled = point.w, point.origin, model.units.scaled
     own = xp.maximum(abs(w), abs(w - origin))
     back_steps, repeated = len(_BACK), np.repeat(_SIZES, _TRIES).astype(w.dtype)
 
@@ -121,7 +121,7 @@ def _along_parameters(
         if not isinstance(model, Dense):  # another would take another solve
             return direction * (1 - i % 4 // 2 * 2).astype(w.dtype)
         return _at_scale(
-            model, point, model.rows.unscaled(model.flat_part(random_like(w, 1000 + i)))
+            model, point, model.units.unscaled(model.flat_part(random_like(w, 1000 + i)))
         )
 
     def change(i: Array) -> tuple[Array, Array]:
@@ -157,7 +157,7 @@ def _along_lines(
 
     `drift` is the flat part of the run's travel, and `direction` some flat direction.
     """
-    w, scaled = point.w, model.rows.scaled
+    w, scaled = point.w, model.units.scaled
     sizes, array = np.r_[_SIZES[3:7], -_SIZES[3:7]], namespace(w).asarray
     on_drift, on_direction = np.r_[1, -1, -0.5, 0 * sizes], np.r_[0, 0, 0, sizes]
 
@@ -182,7 +182,7 @@ def _has_lost_rank(land: Landscape, model: Dense, point: Stationary) -> Array:
 
     A symmetry leaves as many undetermined everywhere. A plateau or an asymptote leaves more.
     """
-    w, rows, linalg = point.w, model.rows, namespace(point.w).linalg
+    w, units, linalg = point.w, model.units, namespace(point.w).linalg
     if land.cost.weighted(land.params) is None:
         return np.False_
     shares = _ON_THE_WAY.astype(w.dtype)[:, None] * abs(random_like(w, 0))[None]
@@ -190,7 +190,7 @@ def _has_lost_rank(land: Landscape, model: Dense, point: Stationary) -> Array:
     # The start may be on the plateau too, so some parameters are also made larger.
     enlarged = xp.where(np.arange(w.size)[None] % 4 == np.arange(4)[:, None], 3 * w[None], w[None])
     places = xp.concatenate([on_the_way, enlarged, w[None]])
-    *before, here = xp.where(rows.idle, 0, map_each(land.row_gradients, places))
+    *before, here = xp.where(units.idle, 0, map_each(land.row_gradients, places))
 
     before = xp.stack(before)
     before = xp.nan_to_num(before / norm(before.swapaxes(1, 2))[:, None], posinf=0, neginf=0)
@@ -198,8 +198,8 @@ def _has_lost_rank(land: Landscape, model: Dense, point: Stationary) -> Array:
     rank = xp.sum(values**2 > 100 * point.eps * values[:, :1] ** 2, axis=1).max()
 
     # Some symmetries, as a rotation under a trace, move the rows and leave their sum.
-    along = rows.unscaled(here) @ xp.where(model.is_flat, model.vectors, 0)
+    along = units.unscaled(here) @ xp.where(model.is_flat, model.vectors, 0)
     flat_limit = xp.maximum(model.spurious, _ROUNDINGS * point.eps * model.top)
-    faint = 4 * (xp.sqrt(flat_limit * abs(point.cost)) + point.offset) * len(here) ** 0.5
-    moving = xp.sum(linalg.svd(or_zero(along), compute_uv=False) > faint)
+    noise = 4 * (xp.sqrt(flat_limit * abs(point.cost)) + point.offset) * len(here) ** 0.5
+    moving = xp.sum(linalg.svd(or_zero(along), compute_uv=False) > noise)
     return xp.sum(~model.is_flat) + moving < rank
