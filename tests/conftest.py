@@ -29,7 +29,7 @@ if jax.default_backend() == "cpu":
     jax.config.update(_QUICK.lower(), os.environ.setdefault(_QUICK, "1") == "1")
 TUNINGS = {
     # The same rules in NumPy, as large problems run them, so that only the steps are compiled.
-    "host": {"host_operations": 0},
+    "host": {"host_operations": 0, "host_certificate_parameters": 2**16},
     "default": {},
     "accelerator": ACCELERATOR,
 }

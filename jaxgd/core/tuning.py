@@ -25,8 +25,9 @@ class Tuning:
     quiet_seconds: float = 2.0  # before a progress bar appears
 
     # Verdicts and bookkeeping run in NumPy, and are never compiled, if steps outweigh that.
-    host_operations: float = 3e7  # the fewest, in a lane's step
+    host_operations: float = 2e8  # the fewest, in a lane's step
     host_parameters: float = 2**16  # the most, in all lanes
+    host_certificate_parameters: float = 64  # more take many products, which share work if compiled
 
     # The compiled loop.
     block_operations: float = 0  # steps of all lanes that take fewer go in blocks

@@ -34,7 +34,7 @@ def expected():
 
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory, expected):
-    """Folders at steps 480, 960 and 1440 of 1800, and two at the end. A GPU takes 16 at a time."""
+    """Folders at steps 480, 960 and 1440 of 1800, and two at the end. Blocks of steps may overshoot."""
     fit, folders = folders_left_by_kills(run, tmp_path_factory.mktemp("saves"), 480)
     assert identical(fit, expected)
     return folders
@@ -84,10 +84,11 @@ def test_a_run_killed_before_its_last_save_takes_no_step_either(saves, expected,
 def test_the_work_so_far_loads_and_can_be_continued(halfway, expected):
     with pytest.warns(CheckpointWarning, match="has not finished"):
         early = jaxgd.load(halfway)
-    assert (early.status, early.steps) == (Status.MAX_STEPS, 960)
+    assert early.status is Status.MAX_STEPS
+    assert 960 <= early.steps < 992
     assert np.isnan(early.cost)
     np.testing.assert_array_equal(early.history.cost[:512], expected.history.cost[:512])
-    options = {"optimizer": optax.adam, "batch_size": 128, "steps": 3 * STEPS - 960}
+    options = {"optimizer": optax.adam, "batch_size": 128, "steps": 3 * STEPS - early.steps}
     fit = jaxgd.minimize(kills.cost, early, kills.X, kills.y, **options)
     np.testing.assert_allclose(fit.params["out"], expected.params["out"], rtol=1e-4, atol=1e-6)
 
@@ -129,7 +130,7 @@ def test_with_every_checkpoint_damaged_the_run_starts_afresh(halfway, expected):
 @pytest.mark.parametrize("room", [0, 2000])
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # orbax's writers
 def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(halfway, expected, room):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    limits, saved = resource.getrlimit(resource.RLIMIT_FSIZE), steps_saved(halfway)
     run(checkpoint=shutil.copytree(halfway, halfway.with_name("compiled")))
     with pytest.warns(CheckpointWarning, match="could be saved.*since jaxgd-checkpoint-000002"):  # noqa: PT031
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -138,7 +139,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(halfway, expected, ro
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert identical(fit, expected)
-    assert steps_saved(halfway) == 960
+    assert steps_saved(halfway) == saved
 
 
 def test_other_files_in_the_folder_are_left_alone(tmp_path):

@@ -119,10 +119,10 @@ def test_a_change_behind_a_schedule_is_seen():
 def test_costly_steps_compile_no_verdict_rule(own_tuning, tune):
     """Each program is a part that depends on the cost. A loop that judged would be `advance`."""
     tune(host_parameters=2**16)
-    A = np.linalg.qr(np.random.default_rng(0).normal(size=(256, 256)))[0].astype("f")
+    A = np.linalg.qr(np.random.default_rng(0).normal(size=(512, 512)))[0].astype("f")
     _names.clear()
     fit = jaxgd.minimize(
-        lambda w, A: jnp.mean(jnp.cosh((w - 1) * A @ A.T)), 0.5, A, learning_rate=100
+        lambda w, A: jnp.mean(jnp.cosh((w - 1) * A @ A.T)), 0.5, A, learning_rate=200
     )
     assert fit.params == pytest.approx(1, rel=1e-3)
     assert {"jit(_steps)", "jit(measure)"} <= _names

@@ -54,6 +54,8 @@ class Executor:
         self.task = layout.keep(dataclasses.replace(plan.task, data=data), plan.call.cache)
         costly = layout.mesh is None and plan.task.operations >= tuning().host_operations
         self.on_host = costly and len(rows) * size(plan.start.like) <= tuning().host_parameters
+        small = size(plan.start.like) <= tuning().host_certificate_parameters
+        self.certifies_on_host = self.on_host and small
         few_stops = plan.task.schedule.every_step or len(plan.task.schedule.recorded) <= _FEW_STOPS
         self.checks_on_host = self.on_host and few_stops and not sequential
         # For a number of lanes, how many steps last filled a chunk. Fewer lanes are no slower.
@@ -67,7 +69,7 @@ class Executor:
         """It may stop sooner, for a certificate."""
         state = self._advance(self.task, batch.state, until, fewest)
         # Most minima need no probes, and the rest compiles sooner without them.
-        for probes in (self.on_host, True) if self.task.criteria.converges else ():
+        for probes in (self.certifies_on_host, True) if self.task.criteria.converges else ():
             if (fetch(state.lanes.status) == CANDIDATE).any():
                 state = state._replace(lanes=self._certified(state.lanes, probes))
         return Batch.of(batch.rows, state)
@@ -115,7 +117,12 @@ class Executor:
         checked = lanes.checked._replace(state=None, compensation=None, trend=None)
         bare = lanes._replace(current=None, checked=checked, history=None)
         task, function = self.task.for_certificates, _bound(certified, probes=probes)
-        status, monitor = self._call(function, (WHOLE, WHOLE), WHOLE, task, bare)
+        if self.certifies_on_host:
+            status, monitor = function(task, fetch(bare))
+        else:
+            program = _program(function, self.layout, WHOLE, WHOLE)
+            status, monitor = program(task, self.layout.put(bare))
+            status, monitor = fetch((status, monitor)) if self.on_host else (status, monitor)
         return lanes._replace(status=status, monitor=monitor)
 
     def _call(self, function: Callable[..., Any], specs: Any, result: Any, *args: Any) -> Any:
