@@ -34,7 +34,7 @@ def expected():
 
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory, expected):
-    """Folders at steps 480, 960 and 1440 of 1800, and two at the end. Blocks of steps may overshoot."""
+    """Folders at steps 480, 960 and 1440 of 1800, or a few later on a GPU, and two at the end."""
     fit, folders = folders_left_by_kills(run, tmp_path_factory.mktemp("saves"), 480)
     assert identical(fit, expected)
     return folders

@@ -127,3 +127,12 @@ def test_costly_steps_compile_no_verdict_rule(own_tuning, tune):
     assert fit.params == pytest.approx(1, rel=1e-3)
     assert {"jit(_steps)", "jit(measure)"} <= _names
     assert not _names & {"jit(begin)", "jit(advance)", "jit(certified)", "jit(conclude)"}
+
+
+def test_a_function_that_is_reloaded_in_place_gets_its_new_keywords():
+    def cost(w):
+        return w
+
+    assert one_step(cost) == 1
+    cost.__code__ = (lambda w, key: w * (2 + 0 * jax.random.normal(key))).__code__
+    assert one_step(cost) == 2

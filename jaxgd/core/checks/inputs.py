@@ -3,6 +3,9 @@
 import functools
 import inspect
 import numbers
+import operator
+import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -45,8 +48,10 @@ def as_params(start: Any) -> Any:
 
 def as_data(cost: Callable[..., Any], data: tuple[Any, ...]) -> tuple[Any, ...]:
     """The data as JAX arrays. Lists of numbers, frames and series each become one array."""
-    names = data_names(cost, len(data))
-    return tuple(map(_as_argument, data, names))
+    arguments = tuple(map(_as_argument, data, data_names(cost, len(data))))
+    on_host = [leaf for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.Array)]
+    placed = iter(on_host and jax.device_put(on_host))  # one call is far quicker than several
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else next(placed), arguments)
 
 
 def data_names(cost: Callable[..., Any], count: int) -> list[str]:
@@ -57,12 +62,10 @@ def data_names(cost: Callable[..., Any], count: int) -> list[str]:
 
 def _as_argument(argument: Any, name: str) -> Any:
     def convert(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):
+        if isinstance(leaf, jax.Array) or type(leaf) in (bool, float, complex):
             return leaf
-        if type(leaf) in (bool, float, complex):
-            return jax.device_put(leaf)
         full_name = name + jax.tree_util.keystr(path)
-        return jax.device_put(narrow(as_array(leaf, full_name), full_name))
+        return narrow(as_array(leaf, full_name), full_name)
 
     return jax.tree.map_with_path(convert, argument, is_leaf=_is_list_of_values)
 
@@ -90,7 +93,16 @@ def with_checked_keywords(cost: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(cost, **checked)
 
 
+_signatures: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
 def signature(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    if type(function) is types.FunctionType and not vars(function):
+        # Reading it is a tenth of a short call. A notebook's reload changes these parts in place.
+        parts = function.__code__, function.__defaults__, function.__kwdefaults__
+        if not all(map(operator.is_, parts, _signatures.get(function, (None,)))):
+            _signatures[function] = *parts, inspect.signature(function).parameters
+        return _signatures[function][-1]
     try:
         return inspect.signature(function).parameters
     except ValueError:  # some built-in functions have none

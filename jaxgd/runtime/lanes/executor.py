@@ -70,8 +70,9 @@ class Executor:
         state = self._advance(self.task, batch.state, until, fewest)
         # Most minima need no probes, and the rest compiles sooner without them.
         for probes in (self.certifies_on_host, True) if self.task.criteria.converges else ():
-            if (fetch(state.lanes.status) == CANDIDATE).any():
-                state = state._replace(lanes=self._certified(state.lanes, probes))
+            if not (fetch(state.lanes.status) == CANDIDATE).any():
+                break
+            state = state._replace(lanes=self._certified(state.lanes, probes))
         return Batch.of(batch.rows, state)
 
     def halted(self, batch: Batch) -> State:
