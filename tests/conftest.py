@@ -80,7 +80,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_kept(item):
         chosen = getattr(getattr(item, "callspec", None), "params", {})
-        if "run" not in chosen:
+        if chosen.get("run") not in ("minimize", "sweep"):
             return True
         in_lane, flips = chosen["run"] == "sweep", len(item.originalname)
         wide, plain = in_lane ^ flips % 2, in_lane ^ flips // 2 % 2
