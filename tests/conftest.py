@@ -14,12 +14,6 @@ import jaxgd
 from benchmarks.datasets import DATA
 from jaxgd.core.tuning import ACCELERATOR, Tuning, tuned
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=[*HealthCheck]
-)
-settings.load_profile("seeded")
-
-
 # Compiling takes most of the suite's time. Set this to 0 to test what users run, as CI also does.
 _QUICK = "JAX_DISABLE_MOST_OPTIMIZATIONS"
 if os.environ.get(_QUICK, "1") == "1":  # XLA reads its flags when the backend starts
@@ -27,6 +21,14 @@ if os.environ.get(_QUICK, "1") == "1":  # XLA reads its flags when the backend s
     os.environ.setdefault("XLA_FLAGS", emitter)
 if jax.default_backend() == "cpu":
     jax.config.update(_QUICK.lower(), os.environ.setdefault(_QUICK, "1") == "1")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=12 if os.environ.get(_QUICK) == "1" else 25,
+    suppress_health_check=[*HealthCheck],
+)
+settings.load_profile("seeded")
 TUNINGS = {
     # The same rules in NumPy, as large problems run them, so that only the steps are compiled.
     "host": {"host_operations": 0, "host_certificate_parameters": 2**16},

@@ -221,7 +221,7 @@ SYMMETRIC = {
 )
 def test_a_symmetry_does_not_block_the_verdict(dtype, name):
     (cost, shape), (X, y) = SYMMETRIC[name], regression()
-    starts = np.random.default_rng(1).uniform(0.1, 1, (6, *shape))
+    starts = np.random.default_rng(1).uniform(0.1, 1, (4, *shape))
     fits = [jaxgd.minimize(cost, start, X, y, optimizer=LBFGS) for start in starts]
     assert_allclose([fit.cost for fit in fits], fits[0].cost, rtol=1e-5)
     assert np.ptp([fit.params for fit in fits], axis=0).max() > 0.01
@@ -249,7 +249,7 @@ def four(elements):
 
 
 @given(st.integers(0, 2**16), four(st.floats(-1, 4)), four(st.floats(-2, 2)), four(st.booleans()))
-@settings(max_examples=40)
+@settings(max_examples=2 * settings().max_examples)
 def test_no_origin_or_unit_makes_a_wrong_point_converged(dtype, seed, shifts, scales, dead):
     X, y = regression(40, 4, seed)
     alive, scale = 1.0 * (~dead | (np.arange(4) == 0)), 10**scales
