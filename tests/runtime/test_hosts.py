@@ -32,6 +32,7 @@ def two_processes(root):
     return statuses, "\n".join((root / f"{rank}.log").read_text() for rank in "01")
 
 
+@pytest.mark.slow
 def test_two_processes_survive_a_death_and_agree_with_one(tmp_path):
     if socket.gethostbyname(socket.gethostname()) != "127.0.0.1":
         pytest.skip("JAX's CPU collectives listen on the host's name, which is not 127.0.0.1 here")

@@ -80,7 +80,7 @@ def test_a_decay_converges_only_at_its_minimum(float64):
 
 # The examples end on a spike through one point, on a straight line and on a constant.
 @given(st.integers(0, 10**6))
-@settings(max_examples=60)
+@settings(max_examples=2 * settings().max_examples)
 @example(3)
 @example(323)
 @example(1141)
