@@ -27,6 +27,7 @@ class Tuning:
     # Verdicts and bookkeeping run in NumPy, and are never compiled, if steps outweigh that.
     host_operations: float = 2e8  # the fewest, in a lane's step
     host_parameters: float = 2**16  # the most, in all lanes
+    host_stops: int = 64  # the most, for the history alone
     host_certificate_parameters: float = 64  # more take many products, which share work if compiled
 
     # The compiled loop.

@@ -133,9 +133,6 @@ def _implicit(along: Callable[..., Any], inputs: Any, params: Any, curvature: An
         _, jacobian = jax.linearize(lambda v: residual(v, *inputs), w)
         iterate = functools.partial(solve, not cost.constrained)
         return unflatten(lax.custom_linear_solve(jacobian, push, iterate, iterate), params)
-    rows, values = (
-        hessian_operator(lambda v: residual(v, *inputs), w),
-        effort(cost.function.program),
-    )
-    jacobian = map_rows(rows, jnp.eye(w.size, dtype=w.dtype), values.values)
+    rows = hessian_operator(lambda v: residual(v, *inputs), w)
+    jacobian = map_rows(rows, jnp.eye(w.size, dtype=w.dtype), effort(cost.function.program).values)
     return unflatten(least_squares(jacobian, push, 10 * cost.eps(params)), params)

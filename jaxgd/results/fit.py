@@ -53,8 +53,8 @@ def fit_of(outcome: Outcome, axes: dict[str, Any], *rest: Any) -> Fit:
     settings = {name: float(value) for name, value in outcome.settings.items()}
     settings |= {n: v for n, v in axes.items() if n not in settings or isinstance(v, float)}
     plain = {"status": Status(outcome.status), "steps": int(outcome.steps), "settings": settings}
-    plain |= {"seed": int(outcome.seed), "best_step": outcome.best_step}
-    plain |= {} if outcome.best_step is None else {"best_step": int(outcome.best_step)}
+    best_step = None if outcome.best_step is None else int(outcome.best_step)
+    plain |= {"seed": int(outcome.seed), "best_step": best_step}
     return Fit(*(vars(outcome) | plain).values(), *rest)
 
 

@@ -36,8 +36,7 @@ def adapted(optimizer: Any, project: Callable[[Any], Any] | None = None) -> Any:
         return optimizer
 
     def init(params: Any) -> Any:
-        paired = isinstance(params, optax.LookaheadParams)
-        if not paired and _is_lookahead(optimizer, params):
+        if _needs_pairing(optimizer, params):
             synced = optax.LookaheadParams.init_synced(params)
             return averaging_state(optimizer.init(synced), params)
         state = optimizer.init(params)
@@ -76,8 +75,7 @@ def first_update(optimizer: Any, params: Any) -> Any:
         return optax.tree.sum(optax.tree.real(params))
 
     params = _wide(params)
-    paired = not isinstance(params, optax.LookaheadParams) and _is_lookahead(optimizer, params)
-    own = optax.LookaheadParams.init_synced(params) if paired else params
+    own = optax.LookaheadParams.init_synced(params) if _needs_pairing(optimizer, params) else params
     state = optimizer.init(own)
     gradient = own.fast if states_in(state, optax.LookaheadState) else params
     extra = {"value": value_fn(params), "grad": gradient, "value_fn": value_fn}
@@ -90,7 +88,10 @@ def states_in(state: Any, kind: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _is_lookahead(optimizer: Any, params: Any) -> bool:
+def _needs_pairing(optimizer: Any, params: Any) -> bool:
+    """Whether it is a lookahead optimizer, and `params` are not yet a fast and a slow copy."""
+    if isinstance(params, optax.LookaheadParams):
+        return False
     try:
         state = jax.eval_shape(
             lambda params: optimizer.init(optax.LookaheadParams.init_synced(params)), params

@@ -23,7 +23,6 @@ from jaxgd.verdicts.status import CANDIDATE, RUNNING, Status
 
 # Every device keeps the same clock, so that lanes can move between devices after any chunk.
 _STATE: Any = State._make((BY_LANE, WHOLE, WHOLE))
-_FEW_STOPS = 64
 
 
 class Batch(NamedTuple):
@@ -56,7 +55,8 @@ class Executor:
         self.on_host = costly and len(rows) * size(plan.start.like) <= tuning().host_parameters
         small = size(plan.start.like) <= tuning().host_certificate_parameters
         self.certifies_on_host = self.on_host and small
-        few_stops = plan.task.schedule.every_step or len(plan.task.schedule.recorded) <= _FEW_STOPS
+        schedule = plan.task.schedule
+        few_stops = schedule.every_step or len(schedule.recorded) <= tuning().host_stops
         self.checks_on_host = self.on_host and few_stops and not sequential
         # For a number of lanes, how many steps last filled a chunk. Fewer lanes are no slower.
         self.paces: dict[int, int] = {}

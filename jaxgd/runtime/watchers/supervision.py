@@ -24,12 +24,13 @@ def supervise(run: Run, options: Options, processes: Processes, about: Callable[
             return False
         from jaxgd.runtime.watchers.identity import agreed_identity
 
-        identity, saver = agreed_identity(run.plans, about(), processes), None
+        shared, saver = about(), None
+        identity = agreed_identity(run.plans, shared, processes)
         if options.checkpoint is not None:
             from jaxgd.runtime.watchers.checkpoints import Checkpointer
 
             saver = Checkpointer(run, processes, identity, options.checkpoint_every)
-            if saver.resume(options.checkpoint, about(), scope):
+            if saver.resume(options.checkpoint, shared, scope):
                 return True
         return _with_signals_deferred(chunks, processes, saver)
 

@@ -37,10 +37,8 @@ class Landscape(NamedTuple):
         """
         v = self._feasible(v)
         smooth, pull_back = jax.vjp(lambda v: self.cost.smooth(unflatten(v, self.params))[0], v)
-        value, weight = (
-            smooth + self.cost.penalty(unflatten(v, self.params)),
-            weight.astype(smooth.dtype),
-        )
+        value = smooth + self.cost.penalty(unflatten(v, self.params))
+        weight = weight.astype(smooth.dtype)
         gradient = pull_back(weight)[0] / weight.astype(v.dtype)
         return value.astype(v.dtype), self.cost.projected(v, gradient, self.params, self.rate)[0]
 
@@ -121,8 +119,6 @@ def _hessian(land: Landscape) -> Operator:
         across = lax.fori_loop(0, 3, lambda _, u: u - free(u), held)
         return free(hessian(v - held) + held / land.rate) + across / land.rate
 
-    times, values = (
-        constrained if cost.constrained else hessian,
-        effort(cost.function.program).values,
-    )
+    times = constrained if cost.constrained else hessian
+    values = effort(cost.function.program).values
     return lambda v: times(v) if v.ndim == 1 else map_rows(times, v, values)
