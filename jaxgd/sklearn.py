@@ -258,7 +258,7 @@ class GradientDescentRegressor(_LinearRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._validated(X, y, sample_weight)
-        with placed(Regression.of(X, y, weights), self.fit_intercept, None) as rows:
+        with placed(Regression.of(X, y, weights, intercept=self.fit_intercept), None) as rows:
             root = compress(recentred(rows), scored=True)
             columns, values = (part / root.centre.weight**0.5 for part in root.as_rows())
             powers = squares(np.hstack([columns, values]))

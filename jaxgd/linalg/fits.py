@@ -47,7 +47,7 @@ def ridge(X: Any, y: Any, lam: Any, *, intercept: bool = False, weights: Any = N
     def arrange(coef: Array, level: Array) -> Linear:
         return presentation.model(lift(coef), level)
 
-    return run(_ONE, problem, lam, presentation.intercept, dtype, arrange)
+    return run(_ONE, problem, lam, dtype, arrange)
 
 
 def ridge_path(
@@ -62,7 +62,7 @@ def ridge_path(
         penalties = namespace(coef).asarray(lams, coef.dtype)
         return presentation.path(penalties, lift(coef), level, freedom)
 
-    return run(_PATH, problem, lams, presentation.intercept, dtype, arrange)
+    return run(_PATH, problem, lams, dtype, arrange)
 
 
 def ridge_cv(
@@ -92,7 +92,7 @@ def ridge_cv(
         )
     folds = None if folds is None else split(folds, len(problem.y))
     problem, lift = narrowed(problem)
-    with placed(problem, presentation.intercept, dtype) as rows:
+    with placed(problem, dtype) as rows:
         if folds is None:
             validation.check_two(rows.count, "rows")
             rows = recentred(rows)
@@ -104,17 +104,16 @@ def ridge_cv(
             svd, lams, errors = validation.across_folds(roots, lams, rows.intercept, rows.precise)
         lam, errors = validation.choose(lams, errors, per_target and not problem.one_target)
         coef, level = jax.device_get(solvers.polished(rows, svd, np.asarray(lam)))
-        return deliver(
-            RidgeCV(lam, lams, errors, presentation.model(lift(coef), level)), problem, dtype
-        )
+        model = presentation.model(lift(coef), level)
+        return deliver(RidgeCV(lam, lams, errors, model), problem, dtype)
 
 
 def _read(
     X: Any, y: Any, lam: Any, intercept: bool, weights: Any
 ) -> tuple[Regression, Presentation, Any]:
-    problem = Regression.of(X, y, weights)
+    problem = Regression.of(X, y, weights, intercept=intercept)
     problem.check_solvable()
     if hasattr(problem.X, "toarray") and is_traced((problem.y, problem.weights, lam)):
         raise ValueError("A sparse X cannot go through jit, vmap or grad: pass X.toarray().")
-    presentation = Presentation(bool(intercept), problem.one_target, problem.columns)
+    presentation = Presentation(problem.intercept, problem.one_target, problem.columns)
     return problem, presentation, answer_dtype(problem, lam)

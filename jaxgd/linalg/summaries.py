@@ -135,7 +135,7 @@ def summarize(X: Any, y: Any = None, *, weights: Any = None, folds: int | None =
     """
     count = 1 if folds is None else fold_count(folds)
     if y is not None:
-        return _summarize_block(Regression.of(X, y, weights), count, 0)
+        return _summarize_block(Regression.of(X, y, weights, intercept=True), count, 0)
     if weights is not None or hasattr(X, "shape") or is_table(X) or not isinstance(X, Iterable):
         raise ValueError("Pass X and y, or only an iterable of (X, y) or (X, y, weights) blocks.")
     total = None
@@ -143,7 +143,7 @@ def summarize(X: Any, y: Any = None, *, weights: Any = None, folds: int | None =
         try:
             if not isinstance(block, tuple | list) or len(block) not in (2, 3):
                 raise ValueError("Each block must be (X, y) or (X, y, weights).")
-            problem = Regression.of(*(*block, None)[:3])
+            problem = Regression.of(*block, intercept=True)
             part = _summarize_block(problem, count, 0 if total is None else total.n_rows)
             total = part if total is None else total + part
         except ValueError as error:
@@ -158,7 +158,7 @@ def _summarize_block(problem: Regression, count: int, rows_before: int) -> Summa
     if count > max(n, _MOST_SPARE_FOLDS):
         raise ValueError(f"folds is {count:,}, but X has only {n:,} rows: ask for fewer folds.")
     check_size(d, f"X has {d:,} columns", "a summary's")
-    with placed(problem, True, answer_dtype(problem, None)) as rows:
+    with placed(problem, answer_dtype(problem, None)) as rows:
         rows, folds = replace(rows, precise=True), []
         for fold in range(count):
             roots = validation.fold_roots(rows, [slice((fold - rows_before) % count, None, count)])

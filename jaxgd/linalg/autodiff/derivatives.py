@@ -4,7 +4,7 @@ The derivatives of eigenvectors are infinite where eigenvalues repeat. These are
 the normal equations, written in a fixed basis: the one that makes them diagonal at this point.
 """
 
-import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.core.backend import Array
+from jaxgd.core.precision import lenient
 from jaxgd.linalg.backend import divide
-from jaxgd.linalg.data.placement import traced_rows
+from jaxgd.linalg.data.placement import resharded
 from jaxgd.linalg.data.rows import Rows, dispatched
 from jaxgd.linalg.roots import weighted
 
@@ -26,28 +27,15 @@ class Factors(NamedTuple):
     mean: Array
 
 
-def differentiable(
-    X: Array,
-    y: Array,
-    weights: Array | None,
-    lam: Array,
-    factors: Factors,
-    is_path: bool,
-    intercept: bool,
-    axes: tuple[str, ...],
-) -> tuple[Array, ...]:
+def differentiable(rows: Rows, lam: Array, factors: Factors, is_path: bool) -> tuple[Array, ...]:
     """The solver's outputs again: to fewer digits, but as plain JAX in the user's precision."""
-    d = X.shape[1]
-    with (
-        jax.default_matmul_precision("highest"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        X, x_shift = _near_zero(X, factors.mean[:d], intercept)
-        y, y_shift = _near_zero(y, factors.mean[d:], intercept)
-        weights = None if weights is None else jnp.asarray(weights, float)
+    with jax.default_matmul_precision("highest"), lenient():
+        X, x_shift = _near_zero(rows.X, factors.mean[: rows.d], rows.intercept)
+        y, y_shift = _near_zero(rows.y, factors.mean[rows.d :], rows.intercept)
+        weights = None if rows.weights is None else jnp.asarray(rows.weights, float)
+        rows = replace(rows, X=X, y=y, weights=weights)
         lam = jnp.asarray(lam, float).reshape((-1, 1, 1) if is_path else (1, 1, -1))
-        coef, level, freedom = _placed_equations(X, y, weights, factors, lam, intercept, axes)
+        coef, level, freedom = _placed_equations(rows, factors, lam)
         level = level + y_shift - x_shift @ coef
     return (coef, level, freedom) if is_path else (coef[0], level[0])
 
@@ -61,18 +49,9 @@ def _near_zero(array: Array, mean: Array, intercept: bool) -> tuple[Array, Array
     return jnp.asarray(array - mean, float), jnp.asarray(mean, float)
 
 
-@functools.partial(jax.jit, static_argnames=("intercept", "axes"))
-def _placed_equations(
-    X: Array,
-    y: Array,
-    weights: Array | None,
-    factors: Factors,
-    lam: Array,
-    intercept: bool,
-    axes: tuple[str, ...],
-) -> tuple[Array, Array, Array]:
-    rows = traced_rows(X, y, weights, intercept=intercept, axes=axes)
-    return _normal_equations(rows, factors, lam)
+@jax.jit
+def _placed_equations(rows: Rows, factors: Factors, lam: Array) -> tuple[Array, Array, Array]:
+    return _normal_equations(resharded(rows), factors, lam)
 
 
 @dispatched

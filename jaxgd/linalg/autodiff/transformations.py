@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxgd.core.backend import Array, is_traced
 from jaxgd.linalg.autodiff.derivatives import Factors, differentiable
-from jaxgd.linalg.data.placement import library_settings, row_axes, solve_now, traced_rows
+from jaxgd.linalg.data.placement import library_settings, resharded, row_axes, solve_now
 from jaxgd.linalg.data.problems import Regression
 from jaxgd.linalg.data.rows import Rows
 from jaxgd.linalg.factorisations.svd import SVD
@@ -30,26 +30,19 @@ class RidgeSolver(NamedTuple):
     is_path: bool
 
 
-def run(
-    solver: RidgeSolver,
-    problem: Regression,
-    lam: Array,
-    intercept: bool,
-    dtype: Any,
-    arrange: Callable,
-) -> Any:
+def run(solver: RidgeSolver, problem: Regression, lam: Array, dtype: Any, arrange: Callable) -> Any:
     """`arrange` of the solver's outputs, whether or not the arguments are being traced."""
     given = dict(zip(_NAMES, (*problem[:3], lam), strict=True))
     traced = {name: value for name, value in given.items() if isinstance(value, Tracer)}
     if not traced:
-        return solve_now(solver.answer, problem, lam, intercept, dtype, arrange)
-    axes = row_axes(problem.X)
+        return solve_now(solver.answer, problem, lam, dtype, arrange)
+    intercept, axes = problem.intercept, row_axes(problem.X)
 
     def opaque(function: Callable, traced: dict[str, Array]) -> Any:
         X, y, weights, lam = (given | traced).values()
         if not is_traced(traced):
             now = problem._replace(X=X, y=y, weights=weights)
-            return solve_now(function, now, lam, intercept, dtype, lambda *outputs: outputs)
+            return solve_now(function, now, lam, dtype, lambda *outputs: outputs)
         compiled = functools.partial(_compiled, function, intercept, axes, dtype)
         return _sealed(compiled)(*jax.tree.map(_packed, (X, y, weights, lam)))
 
@@ -65,7 +58,8 @@ def run(
 
         def smooth(moving: dict[str, Array]) -> Any:
             X, y, weights, lam = (given | traced | moving).values()
-            outputs = differentiable(X, y, weights, lam, factors, solver.is_path, intercept, axes)
+            rows = Rows(X, y, weights, intercept=intercept, axes=axes)
+            outputs = differentiable(rows, lam, factors, solver.is_path)
             return jax.tree.map(lambda array: array.astype(dtype), outputs)
 
         rough, change = jax.jvp(smooth, ({name: traced[name] for name in changes},), (changes,))
@@ -123,8 +117,8 @@ def _compiled(
     function: Callable, intercept: bool, axes: tuple[str, ...], dtype: Any, *arguments: Any
 ) -> Any:
     X, y, weights, lam = map(_unpacked, arguments)
-    rows = traced_rows(X, y, weights, intercept=intercept, axes=axes, precise=dtype == np.float64)
-    outputs = function(rows, lam.astype(np.float64))
+    rows = Rows(X, y, weights, intercept=intercept, axes=axes, precise=dtype == np.float64)
+    outputs = function(resharded(rows), lam.astype(np.float64))
     # Nothing can raise here, so a penalty or weight that makes no sense gives NaN.
     valid = ((lam >= 0) & (lam < np.inf)).all()
     if weights is not None:

@@ -55,7 +55,7 @@ def row_axes(X: Array) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def placed(problem: Regression, intercept: bool, dtype: Any) -> Iterator[Rows]:
+def placed(problem: Regression, dtype: Any) -> Iterator[Rows]:
     """The rows of concrete data, in a scope that computes in float64 and explains a NaN."""
     X, y, weights = problem[:3]
     axes, precise = (), dtype is None or dtype == np.float64
@@ -70,18 +70,17 @@ def placed(problem: Regression, intercept: bool, dtype: Any) -> Iterator[Rows]:
         else:
             X, y, weights = jax.tree.map(_to_host, (X, y, weights))
         try:
-            yield Rows(X, y, weights, intercept=intercept, precise=precise, axes=axes)
+            yield Rows(X, y, weights, intercept=problem.intercept, precise=precise, axes=axes)
         except FloatingPointError:
             raise problem.blame() from None
 
 
-def traced_rows(X: Array, y: Array, weights: Array | None, **static: Any) -> Rows:
-    """The rows of data that are being compiled."""
-    mesh = jax.typeof(X).sharding.mesh
-    if mesh.explicit_axes:
-        sharding = jax.NamedSharding(mesh, by_rows(static["axes"]))
-        X, y, weights = jax.sharding.reshard((X, y, weights), sharding)
-    return Rows(X, y, weights, **static)
+def resharded(rows: Rows) -> Rows:
+    """Rows that are being compiled, split over their `axes` if the mesh is explicit."""
+    mesh = jax.typeof(rows.X).sharding.mesh
+    if not mesh.explicit_axes:
+        return rows
+    return jax.sharding.reshard(rows, jax.NamedSharding(mesh, by_rows(rows.axes)))
 
 
 @contextlib.contextmanager
@@ -103,16 +102,9 @@ def deliver(answer: Any, problem: Regression, dtype: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def solve_now(
-    solver: Callable,
-    problem: Regression,
-    lam: Array,
-    intercept: bool,
-    dtype: Any,
-    arrange: Callable,
-) -> Any:
+def solve_now(solver: Any, problem: Regression, lam: Array, dtype: Any, arrange: Callable) -> Any:
     """`arrange` works on the host, where slicing a small array costs less than on a device."""
-    with placed(problem, intercept, dtype) as rows:
+    with placed(problem, dtype) as rows:
         outputs = solver(rows, np.asarray(lam, np.float64))
         outputs = outputs if rows.xp is np else jax.device_get(outputs)
         return deliver(arrange(*outputs), problem, dtype)

@@ -22,11 +22,12 @@ class Regression(NamedTuple):
     X: Array  # (n, d)
     y: Array  # (n, k)
     weights: Array | None  # (n,)
+    intercept: bool
     one_target: bool  # whether y came as a vector
     columns: tuple[str, ...] | None
 
     @classmethod
-    def of(cls, X: Any, y: Any, weights: Any) -> "Regression":
+    def of(cls, X: Any, y: Any, weights: Any = None, *, intercept: bool = False) -> "Regression":
         """Checks all that can be checked without reading X and y."""
         columns = column_names(X)
         X, y = _real(X, "X"), _real(y.toarray() if hasattr(y, "toarray") else y, "y")
@@ -48,7 +49,8 @@ class Regression(NamedTuple):
                     f"X has {n} rows, but weights has shape {weights.shape}: give one to each row."
                 )
             _refuse_negative(weights, "weights", "row")
-        return cls(X, y.reshape(n, 1) if y.ndim == 1 else y, weights, y.ndim == 1, columns)
+        targets = y.reshape(n, 1) if y.ndim == 1 else y
+        return cls(X, targets, weights, bool(intercept), y.ndim == 1, columns)
 
     def check_solvable(self) -> None:
         n, d = self.X.shape

@@ -21,7 +21,7 @@ def narrowed(problem: Regression) -> tuple[Regression, Callable[[Array], Array]]
     X, (n, d) = problem.X, problem.X.shape
     if not hasattr(X, "toarray") or n >= d or n * d <= tuning().densified_entries:
         return problem, lambda coef: coef
-    with placed(problem, False, None):
+    with placed(problem, None):
         columns = X.T.tocsr()
         used = columns[np.diff(columns.indptr) > 0] if X.nnz else columns[:1]
         root = compress(Rows(used, np.zeros((used.shape[0], 1))))
