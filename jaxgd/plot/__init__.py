@@ -4,9 +4,8 @@ They need matplotlib, which is imported only when one is drawn.
 """
 
 from jaxgd.plot.contours import paths
-from jaxgd.plot.curves import cost
+from jaxgd.plot.curves import comparison, cost
 from jaxgd.plot.outcomes import grid, rates
 from jaxgd.plot.ridge import ridge_cv, ridge_path
-from jaxgd.plot.standings import comparison
 
 __all__ = ["comparison", "cost", "grid", "paths", "rates", "ridge_cv", "ridge_path"]

@@ -6,13 +6,13 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from jaxgd.cli.reading.columns import Choice, choose, target_column
 from jaxgd.cli.reading.header import listed
 from jaxgd.cli.reading.sources import Request, opened
-from jaxgd.cli.reading.spool import Spool, spool
 from jaxgd.cli.reading.survey import Survey, survey
 from jaxgd.core.linear import Linear
 from jaxgd.core.tuning import tuning
@@ -85,6 +85,28 @@ class Units:
         return Linear(coef, level - coef @ self.mean[:-1])
 
 
+@dataclass(frozen=True)
+class Spool:
+    """The chosen columns' numbers, in a scratch file that can be read again in blocks.
+
+    Each row is its number in the file and then its values, NaN where they are empty.
+    """
+
+    path: Path
+    rows: int
+    width: int
+
+    def blocks(self, first: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The rows' numbers, and their values."""
+        length = self.width + 1
+        size = max(1, tuning().block_cells // length)
+        for start in range(first, self.rows, size):
+            count = min(size, self.rows - start) * length
+            block = np.fromfile(self.path, count=count, offset=8 * start * length)
+            block = block.reshape(-1, length)
+            yield block[:, 0], block[:, 1:]
+
+
 @contextlib.contextmanager
 def read(request: Request, two_classes: bool = False) -> Iterator[Table]:
     with opened(request) as source:
@@ -95,7 +117,7 @@ def read(request: Request, two_classes: bool = False) -> Iterator[Table]:
 
 def _table(survey: Survey, choice: Choice) -> Table:
     names = [survey.source.names[column] for column in choice.columns]
-    stored, notices = spool(survey, choice.expressions), _notices(survey, choice)
+    stored, notices = _spool(survey, choice.expressions), _notices(survey, choice)
     if not stored.rows:
         raise ValueError("The file has no rows.")
     if _ends_with_totals(survey, stored):
@@ -122,6 +144,25 @@ def _table(survey: Survey, choice: Choice) -> Table:
 
     outcome = stored.rows - dropped, dropped, choice.left_out, choice.classes, notices
     return Table(names[:-1], names[-1], blocks, *outcome)
+
+
+def _spool(survey: Survey, expressions: list[str]) -> Spool:
+    source = survey.source
+    # As one long column, which DuckDB spills to disk however wide the table is.
+    ((cells,),) = source.ask(f"""
+        CREATE TABLE numbers AS
+        SELECT coalesce(unnest([row, {", ".join(expressions)}]::DOUBLE[]), 'NaN') AS value
+        FROM cells WHERE {survey.data_rows}
+    """)
+    path = source.copy.with_name("numbers")
+    with path.open("wb") as file:
+        for start in range(0, cells, tuning().block_cells):
+            query = (
+                f"FROM numbers WHERE rowid >= {start} AND rowid < {start + tuning().block_cells}"
+            )
+            source.database.execute(query).fetchnumpy()["value"].tofile(file)
+    source.ask("DROP TABLE numbers")
+    return Spool(path, cells // (len(expressions) + 1), len(expressions))
 
 
 def _ends_with_totals(survey: Survey, stored: Spool) -> bool:
