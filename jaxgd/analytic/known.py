@@ -15,7 +15,7 @@ from jaxgd.core.checks.inputs import as_params, bound, stage_plain_cost
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tracing.staging import Staged
-from jaxgd.core.vectors import coarsest_eps, flatten, norm, size, unflatten
+from jaxgd.core.vectors import alike, coarsest_eps, flatten, norm, size, unflatten
 from jaxgd.linalg.factorisations.spectrum import decompose
 
 _DENSE_UP_TO = 2048
@@ -98,11 +98,10 @@ def problem(
         minimum = _checked_minimum(staged, start, data, minimizer)
     elif reason:
         raise ValueError(f"Pass minimizer=, the parameters at the minimum. {reason}")
-    if reason:
-        made = Problem(cost, start, data, minimizer, minimum, None, name)
-    else:
-        exact = quadratic(cost, start, *data)
-        made = Problem(cost, start, data, exact.minimizer, exact.minimum, exact, name)
+    exact = None if reason else quadratic(cost, start, *data)
+    if exact is not None:
+        minimizer, minimum = exact.minimizer, exact.minimum
+    made = Problem(cost, start, data, minimizer, minimum, exact, name)
     if made._distance(start) <= 10 * coarsest_eps(start) * norm(flatten(start)):
         raise ValueError("The start is already at the minimum: start somewhere else.")
     return made
@@ -110,7 +109,7 @@ def problem(
 
 def _check_shapes(what: str, params: Any, start: Any) -> None:
     given, wanted = (jax.tree.map(jnp.shape, tree) for tree in (params, start))
-    if jax.tree.flatten(given) != jax.tree.flatten(wanted):
+    if not alike(given, wanted):
         raise ValueError(f"{what} must be shaped like the start, {wanted}, not {given}.")
 
 

@@ -4,10 +4,11 @@ With `a` the learning rate times the eigenvalue, the error obeys a recurrence of
 roots are written `1 - u`, where `u² - p u + a = 0`, so that a root next to 1 keeps its digits.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
+
+from jaxgd.core.vectors import take
 
 _VALUES_AT_ONCE = 2**20
 
@@ -38,9 +39,6 @@ class Recurrence(NamedTuple):
         real_decay = np.where(major < 1, np.log1p(-major), np.log(major - 1))
         decay = np.where(rings, np.log(product) / 2, real_decay)
         return cls(first, middle, spread, rings, major, decay)
-
-    def at(self, index: Any) -> "Recurrence":
-        return jax.tree.map(lambda array: array[index], self)
 
     @np.errstate(all="ignore")
     def remaining(self, t: np.ndarray) -> np.ndarray:
@@ -80,9 +78,9 @@ def first_within(modes: Recurrence, parts: np.ndarray, target: float, hold: int)
     while len(searching):
         # A window of steps is searched one by one, since an error that rings can dip anywhere.
         width = max(2, min(2 * width, _VALUES_AT_ONCE // parts[searching].size))
-        own, start = modes.at(searching), parts[searching, None]
+        own, start = take(modes, searching), parts[searching, None]
         steps = t[searching, None] + np.arange(width + hold - 1)
-        left = own.at(np.s_[:, None]).remaining(steps[..., None])
+        left = take(own, np.s_[:, None]).remaining(steps[..., None])
         squares = np.where(start == 0, 0, left * start) ** 2
         within = np.lib.stride_tricks.sliding_window_view(squares.sum(-1) <= target**2, hold, 1)
         hits = within.all(-1)

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from jaxgd.analytic.recurrence import Recurrence, first_within
 from jaxgd.analytic.reduction import Reduction
+from jaxgd.core.backend import is_traced
 from jaxgd.core.display import html_record
 from jaxgd.core.precision import accurate_products
 from jaxgd.core.pytrees import pytree
-from jaxgd.core.vectors import unflatten
+from jaxgd.core.vectors import take, unflatten
 from jaxgd.linalg.factorisations.spectrum import decompose
 
 Method = Literal["descent", "heavy_ball", "nesterov"]
@@ -91,7 +91,7 @@ class Quadratic:
         steps = _numbers("steps", steps, "whole numbers, zero or more", _is_count)
         modes, parts = self._lanes(start, learning_rate, momentum, nesterov)
         spaced = (..., *[None] * steps.ndim, slice(None))
-        parts, left = parts[spaced], modes.at(spaced).remaining(steps[..., None])
+        parts, left = parts[spaced], take(modes, spaced).remaining(steps[..., None])
         with np.errstate(over="ignore", invalid="ignore"):
             error = np.where(parts == 0, 0, parts * left) @ self._eigen[1].T
         like = jax.tree.map(lambda leaf: np.empty(leaf.shape), self.minimizer)
@@ -174,7 +174,7 @@ class Quadratic:
     def _error(self, params: Any) -> Any:
         """`params` less the minimizer, as vectors of shape (..., d)."""
         leaves, likes = jax.tree.leaves(params), jax.tree.leaves(self.minimizer)
-        xp: Any = jnp if any(isinstance(leaf, Tracer) for leaf in leaves) else np
+        xp: Any = jnp if is_traced(leaves) else np
         shapes = [np.shape(leaf) for leaf in leaves]
         lanes = shapes[0][: max(0, len(shapes[0]) - likes[0].ndim)]
         if shapes != [lanes + like.shape for like in likes]:

@@ -37,7 +37,8 @@ def continued(call: Call, fit: Fit) -> Call:
         options = dataclasses.replace(options, seed=fit.seed)
     if options.learning_rate is None and takes_rate(options.optimizer):
         options = dataclasses.replace(options, learning_rate=fit.settings.get("learning_rate"))
-    start, length = Start(fit.params, fit.state, _for_verdicts(fit.past)), _first_length(fit)
+    start = Start(fit.params, fit.state, _for_verdicts(fit.past))
+    length = int(fit.past["steps"]) if "steps" in fit.past else None  # as its functions first got
     return dataclasses.replace(
         call, start=start, options=options, first_step=int(fit.steps), first_length=length
     )
@@ -116,11 +117,6 @@ def whole_history(part: Part, start: Any, first_step: int) -> History:
         return part.history
     old = start.history.of_lanes(part.lanes) if isinstance(start, Sweep) else start.history
     return joined(old, first_step, part.history)
-
-
-def _first_length(fit: Fit) -> int | None:
-    """The `steps` that the run's functions were first given, if any were."""
-    return int(fit.past["steps"]) if "steps" in fit.past else None
 
 
 def _for_verdicts(past: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,15 +14,15 @@ from jaxgd.problem.options import Options
 
 def with_checked_columns(start: Any, cost: Any, data: tuple[Any, ...], options: Options) -> Any:
     """Refuses frames that do not match the start's columns. A start with none gets the frame's."""
-    models = _models(start)
+    # The columns of each model in the start, or in the result that it continues.
+    nodes = jax.tree.leaves(start, is_leaf=lambda node: isinstance(node, Linear))
+    models = dict.fromkeys(node.columns for node in nodes if isinstance(node, Linear))
     if not models:
         return start
     bound = [bound_keywords(f) for f in (cost, options.score, *(options.record or {}).values())]
     arguments = jax.tree.leaves((data, bound), is_leaf=lambda node: isinstance(node, list))
     frames = [names for names in map(column_names, arguments) if names]
-    for model in models:
-        if (expected := model.columns) is None:
-            continue
+    for expected in filter(None, models):
         alike = [names for names in frames if len(names) == len(expected)]
         # A frame with other names may be something else, such as the targets.
         shuffled = [names for names in alike if set(names) == set(expected)]
@@ -33,9 +33,3 @@ def with_checked_columns(start: Any, cost: Any, data: tuple[Any, ...], options: 
         fits = np.shape(start.coef)[:1] == (len(names),)
         return dataclasses.replace(start, columns=names) if fits else start
     return start
-
-
-def _models(start: Any) -> list[Linear]:
-    """Those in a start, or in the result that it continues."""
-    nodes = jax.tree.leaves(start, is_leaf=lambda node: isinstance(node, Linear))
-    return [*{node.columns: node for node in nodes if isinstance(node, Linear)}.values()]

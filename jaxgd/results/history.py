@@ -104,9 +104,8 @@ def joined(old: History, end: int, new: History) -> History:
     kept = np.asarray(old.step) < end
     counts = int(kept.sum()), len(new.step)
 
-    def join(name: str) -> Any:
-        before, now = (_columns(history).get(name) for history in (old, new))
-        entry = now.shape[axis + 1 :] if now is not None else np.shape(old[name])[old.cost.ndim :]
+    def join(before: Any, now: Any) -> Any:
+        entry = now.shape[axis + 1 :] if now is not None else np.shape(before)[old.cost.ndim :]
         before = None if before is None else np.compress(kept, before, axis=old.cost.ndim - 1)
         parts = [
             xp.broadcast_to(xp.nan if part is None else part, (*new.cost.shape[:axis], n, *entry))
@@ -115,14 +114,11 @@ def joined(old: History, end: int, new: History) -> History:
         return xp.concatenate(parts, axis)
 
     step = np.concatenate([np.asarray(old.step)[kept], new.step])
-    metrics = {name: join(name) for name in {**old.metrics, **new.metrics}}
+    names = {**old.metrics, **new.metrics}
+    metrics = {name: join(old.metrics.get(name), new.metrics.get(name)) for name in names}
     # Exact values after noisy ones need no other check of where they end.
     final = {name: np.full(new.cost.shape[:axis], -np.inf) for name in old.final} | {**new.final}
-    return History(step, join("cost"), metrics, final)
-
-
-def _columns(history: History) -> dict[str, Any]:
-    return {"cost": history.cost, **history.metrics}
+    return History(step, join(old.cost, new.cost), metrics, final)
 
 
 def _first_below(step: np.ndarray, values: np.ndarray, target: float) -> Any:

@@ -8,8 +8,7 @@ import numpy as np
 import optax
 
 import jaxgd
-from jaxgd.cli.commands import problems
-from jaxgd.cli.commands.problems import TableProblem
+from jaxgd.cli.commands.problems import TableProblem, least_squares, logistic
 from jaxgd.cli.reading.table import Table
 from jaxgd.cli.writing import text
 from jaxgd.cli.writing.output import Report, by_name
@@ -21,11 +20,12 @@ _SGD: dict[str, dict[str, Any]] = {
     "momentum": {"momentum": 0.9},
     "nesterov": {"momentum": 0.9, "nesterov": True},
 }
+_PROBLEMS = {"squared": least_squares, "logistic": logistic}
 _MOST_STEPS, _MOST_WORK = 10**7, 2e11  # by default; work is in multiplications
 
 
 def fit(table: Table, arguments: Namespace) -> Report:
-    problem = _problem(table, arguments)
+    problem = _PROBLEMS[arguments.loss](table, arguments.lam)
     rate = arguments.learning_rate or ("auto" if arguments.optimizer in _SGD else None)
     options = _options(problem, arguments, lanes=1, least=100_000)
     run = jaxgd.minimize(*problem.arguments, learning_rate=rate, check=False, **options)
@@ -44,7 +44,7 @@ def fit(table: Table, arguments: Namespace) -> Report:
 
 
 def sweep(table: Table, arguments: Namespace) -> Report:
-    problem = _problem(table, arguments)
+    problem = _PROBLEMS[arguments.loss](table, arguments.lam)
     rates = arguments.rates or np.geomspace(
         *(0.01, 100, 33) if problem.classes else (1e-4, 10, 128)
     )
@@ -74,11 +74,6 @@ def sweep(table: Table, arguments: Namespace) -> Report:
     sheet = [[*columns, *table.features, text.INTERCEPT]]
     sheet += [[*row, *model] for row, model in zip(rows, values, strict=True)]
     return Report(models["best run"], "\n\n".join(parts), facts, sheet, draw)
-
-
-def _problem(table: Table, arguments: Namespace) -> TableProblem:
-    make = problems.logistic if arguments.loss == "logistic" else problems.least_squares
-    return make(table, arguments.lam)
 
 
 def _options(problem: TableProblem, arguments: Namespace, lanes: int, least: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from jaxgd.cli.reading.header import columns_named, listed, matches, no_such_column
+from jaxgd.cli.reading.header import columns_named, listed, matching_columns
 from jaxgd.cli.reading.sources import Request, Source
 from jaxgd.cli.reading.survey import Survey
 
@@ -16,9 +16,7 @@ class Choice(NamedTuple):
 
 
 def target_column(source: Source, target: str) -> int:
-    found = matches(target, source.names)
-    if not found:
-        raise no_such_column(target, source.names)
+    found = matching_columns(target, source.names)
     if len(found) > 1:
         names = listed([source.names[column] for column in found])
         raise ValueError(f"--target {target!r} fits several columns, {names}: rename one.")

@@ -83,27 +83,26 @@ def _folded(name: str) -> str:
     return re.sub(r"[\s_#]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def matches(name: str, names: Sequence[str]) -> list[int]:
+def _matches(name: str, names: Sequence[str]) -> list[int]:
     """The columns with that name, or else with it in another letter case or spacing."""
-    exact = [i for i, other in enumerate(names) if other and other == name.strip()]
-    return exact or [
-        i for i, other in enumerate(names) if other and _folded(other) == _folded(name)
-    ]
+    named = [(i, other) for i, other in enumerate(names) if other]
+    exact = [i for i, other in named if other == name.strip()]
+    return exact or [i for i, other in named if _folded(other) == _folded(name)]
 
 
 def columns_named(given: Iterable[str], names: Sequence[str]) -> list[int]:
     """Each of `given` is one name, or several with commas between them."""
     found = []
     for text in given:
-        for name in [text] if matches(text, names) else filter(str.strip, text.split(",")):
-            if not (columns := matches(name, names)):
-                raise no_such_column(name, names)
-            found += columns
+        for name in [text] if _matches(text, names) else filter(str.strip, text.split(",")):
+            found += matching_columns(name, names)
     return list(dict.fromkeys(found))
 
 
-def no_such_column(name: str, names: Sequence[str]) -> ValueError:
-    return ValueError(f"There is no column {name!r}. The columns are {listed(names, 40)}.")
+def matching_columns(name: str, names: Sequence[str]) -> list[int]:
+    if found := _matches(name, names):
+        return found
+    raise ValueError(f"There is no column {name!r}. The columns are {listed(names, 40)}.")
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

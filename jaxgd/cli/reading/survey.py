@@ -49,7 +49,7 @@ class Survey:
 
     def check_numbers(self, column: int, remedy: str = "") -> None:
         if words := self.of(column, "word"):
-            size = sum(cells.size for cells in words)
+            size = self.count(column, "word")
             others = f", and {size - 1:,} more such cells" * (size > 1)
             raise ValueError(
                 f"Column {self.cite(words[0])}, which is not a number{others}. Correct it, or "

@@ -141,10 +141,6 @@ def open_keywords(function: Callable[..., Any], taken: int) -> dict[str, inspect
     return {name: p for name, p in keywords(function, taken).items() if name not in bound}
 
 
-def declares(cost: Callable[..., Any], name: str, taken: int) -> bool:
-    return name in open_keywords(cost, taken)
-
-
 def lengths(cost: Callable[..., Any], data: tuple[Any, ...]) -> dict[str, int | None]:
     """The rows in each array of the data, by its name. A scalar has None."""
     return {
@@ -173,7 +169,7 @@ def bound(cost: Callable[..., Any], data: Any) -> tuple[Callable[..., Any], tupl
     """The cost with `n_rows` filled, if it declares that, and the data as arrays."""
     cost = with_checked_keywords(cost)
     data = as_data(cost, data)
-    if declares(cost, "n_rows", 1 + len(data)) and (rows := n_rows(cost, data)):
+    if "n_rows" in open_keywords(cost, 1 + len(data)) and (rows := n_rows(cost, data)):
         cost = functools.partial(cost, n_rows=rows)
     return cost, data
 

@@ -1,5 +1,6 @@
 """Newton steps against the data, which win back the digits that a factorisation lost."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ def refine(
     observed. Errors are measured with each coefficient multiplied by its `scale`.
     """
     xp, exact, offset = rows.xp, tolerance <= EPS, centre.offset[: rows.d]
-    correlate = _exactly(rows) if exact else _plainly(rows)
+    correlate = _exactly(rows) if exact else functools.partial(_plainly, rows)
 
     def step(state: Any) -> Any:
         (coef, level, _), before, count = state
@@ -76,15 +77,12 @@ def refine(
     return while_loop(go_on, step, (start, start.error, 0))[0]
 
 
-def _plainly(rows: Rows) -> Correlate:
-    def correlate(coef: Array, level: Array) -> tuple[Array, Array]:
-        def term(X: Array, y: Array, weights: Array | None) -> Any:
-            residual = _weigh(y - level - X @ coef, weights)
-            return (residual.T @ X).T, residual.sum(0)
+def _plainly(rows: Rows, coef: Array, level: Array) -> tuple[Array, Array]:
+    def term(X: Array, y: Array, weights: Array | None) -> Any:
+        residual = _weigh(y - level - X @ coef, weights)
+        return (residual.T @ X).T, residual.sum(0)
 
-        return rows.sum(term, sparse=True)
-
-    return correlate
+    return rows.sum(term, sparse=True)
 
 
 def _exactly(rows: Rows) -> Correlate:

@@ -52,11 +52,7 @@ def fold_roots(rows: Rows, folds: Iterable[slice | np.ndarray]) -> list[Root]:
 
 
 def fold_errors(
-    folds: Sequence[Root],
-    lams: np.ndarray,
-    intercept: bool,
-    precise: bool,
-    rest: Sequence[Root] = (),
+    folds: Sequence[Root], lams: Array, intercept: bool, precise: bool, rest: Sequence[Root] = ()
 ) -> np.ndarray:
     """The weighted sums of squared held-out errors, (λ, k). `rest` is never held out."""
 
