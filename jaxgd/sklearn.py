@@ -135,10 +135,8 @@ class RidgeCV(_ClosedForm):
         if self.cv is None:
             scores, known = self._leave_one_out(X, y, weights, alphas)
         else:
-            scores, known = (
-                self._across_splits(X, y, weights, alphas, for_splitter, for_scorer),
-                None,
-            )
+            scores = self._across_splits(X, y, weights, alphas, for_splitter, for_scorer)
+            known = None
         if np.isnan(scores).any():
             raise ValueError("A held-out score is NaN, as R² is on one row: change cv or scoring.")
         self.alpha_, self.best_score_ = alphas[scores.argmax(0)], scores.max(0)
@@ -148,15 +146,12 @@ class RidgeCV(_ClosedForm):
 
     def get_metadata_routing(self) -> Any:
         router: Any = MetadataRouter(owner=type(self).__name__).add_self_request(self)
-        router.add(
-            splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split")
-        )
+        splitting = MethodMapping().add(caller="fit", callee="split")
+        router.add(splitter=self.cv, method_mapping=splitting)
         if self.scoring is None or self.cv is None:  # then it scores by itself, with any weights
             return router
-        scorer = check_scoring(Ridge(), self.scoring)
-        return router.add(
-            scorer=scorer, method_mapping=MethodMapping().add(caller="fit", callee="score")
-        )
+        scoring = MethodMapping().add(caller="fit", callee="score")
+        return router.add(scorer=check_scoring(Ridge(), self.scoring), method_mapping=scoring)
 
     def _routed(self, **given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The keywords for the splitter, and those for the scorer."""
@@ -280,13 +275,11 @@ class GradientDescentRegressor(_LinearRegressor):
     def _descend(self, *data: np.ndarray) -> np.ndarray:
         optimizer = optax.sgd if self.optimizer is None else self.optimizer
         rate = "auto" if self.learning_rate is None and is_sgd(optimizer) else self.learning_rate
-        options: Any = {"tol": self.tol, "max_steps": self.max_iter, "history": False}
+        options: Any = {"optimizer": optimizer, "tol": self.tol, "max_steps": self.max_iter}
         with jax.enable_x64(True):
             start = np.zeros(len(data[-1]))
             try:
-                fit = minimize(
-                    _cost, start, *data, optimizer=optimizer, learning_rate=rate, **options
-                )
+                fit = minimize(_cost, start, *data, learning_rate=rate, history=False, **options)
             except ConvergenceError as error:
                 fit = error.result
                 if fit.status not in (Status.MAX_STEPS, Status.STALLED):

@@ -35,24 +35,12 @@ def parser() -> argparse.ArgumentParser:
         _add_columns(one)
     model = ridge.add_argument_group("model").add_argument
     model("--lam", type=_penalty, help="the penalty (default: chosen by leave-one-out)")
-    model(
-        "--standardize",
-        "--standardise",
-        action="store_true",
-        help="penalise the standardised features, not the columns as given",
-    )
-    _add_descent(fit)(
-        "--learning-rate",
-        "--rate",
-        type=_positive,
-        metavar="RATE",
-        help="default: from the curvature for sgd, momentum and nesterov, and else 0.01",
-    )
-    _add_descent(sweep)(
-        "--rates",
-        type=_rates,
-        help="A,B,C or LOW:HIGH:COUNT (default: 1e-4:10:128; for logistic, 0.01:100:33)",
-    )
+    meaning = "penalise the standardised features, not the columns as given"
+    model("--standardize", "--standardise", action="store_true", help=meaning)
+    meaning = "default: from the curvature for sgd, momentum and nesterov, and else 0.01"
+    _add_descent(fit)("--learning-rate", "--rate", type=_positive, metavar="RATE", help=meaning)
+    meaning = "A,B,C or LOW:HIGH:COUNT (default: 1e-4:10:128; for logistic, 0.01:100:33)"
+    _add_descent(sweep)("--rates", type=_rates, help=meaning)
     for one in ridge, fit, sweep:
         _add_output(one)
         _add_format(one)
@@ -72,12 +60,8 @@ def _add_descent(command: argparse.ArgumentParser) -> Callable[..., Any]:
     group = command.add_argument_group("descent")
     add = group.add_argument
     add("--loss", choices=("squared", "logistic"), default="squared", help="default: squared")
-    add(
-        "--lam",
-        type=_penalty,
-        default=0.0,
-        help="the penalty on standardised features (default: 0)",
-    )
+    meaning = "the penalty on standardised features (default: 0)"
+    add("--lam", type=_penalty, default=0.0, help=meaning)
     add("--optimizer", choices=OPTIMIZERS, default="sgd", help="default: sgd, plain descent")
     length = group.add_mutually_exclusive_group().add_argument
     length("--max-steps", type=_count, metavar="N", help="give up after this many steps")

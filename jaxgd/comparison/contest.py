@@ -79,9 +79,8 @@ def _standing(problem: Problem, entry: Entry, trial: Trial, target: float) -> St
 
 
 def _seconds(problem: Problem, entry: Entry, trial: Trial) -> float:
-    optimizer = (
-        functools.partial(entry.optimizer, **trial.settings) if trial.settings else entry.optimizer
-    )
+    optimizer, settings = entry.optimizer, trial.settings
+    optimizer = functools.partial(optimizer, **settings) if settings else optimizer
     options = {"steps": int(trial.steps), "history": False, "check": False, "progress": False}
 
     def once() -> float:

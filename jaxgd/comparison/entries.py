@@ -29,11 +29,10 @@ class Entry(NamedTuple):
 
 
 def read(problem: Problem, optimizers: Any, rates: Any) -> list[Entry]:
+    single = isinstance(optimizers, str) or is_ready(optimizers)
     if isinstance(optimizers, Mapping):
         named = [(str(name), given) for name, given in optimizers.items()]
-    elif isinstance(optimizers, Iterable) and not (
-        isinstance(optimizers, str) or is_ready(optimizers)
-    ):
+    elif isinstance(optimizers, Iterable) and not single:
         named = [(_name(given), given) for given in optimizers]
     else:
         raise TypeError(f"optimizers is a list, or a dict by name, not {optimizers!r:.60}.")
@@ -81,10 +80,9 @@ def _with_rates(entry: Entry, problem: Problem, rates: Any) -> Entry:
     """Adds the learning rate as an axis, if the optimizer needs one."""
     if not needs_rate(entry.optimizer) or "learning_rate" in entry.axes:
         return entry
-    rates = (
-        _usual_rates(problem, is_sgd(entry.optimizer)) if rates is None else np.atleast_1d(rates)
-    )
-    return entry._replace(axes={"learning_rate": rates, **entry.axes})
+    if rates is None:
+        rates = _usual_rates(problem, is_sgd(entry.optimizer))
+    return entry._replace(axes={"learning_rate": np.atleast_1d(rates), **entry.axes})
 
 
 def _usual_rates(problem: Problem, sgd: bool) -> np.ndarray:

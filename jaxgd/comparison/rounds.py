@@ -51,10 +51,8 @@ def tune(problem: Problem, entry: Entry, target: float, max_steps: int, progress
 def _round(
     problem: Problem, optimizer: Any, axes: dict[str, Axis], steps: int, progress: bool
 ) -> Trial:
-    over = {
-        f"optimizer.{name}" if name != "learning_rate" else name: a.values
-        for name, a in axes.items()
-    }
+    keys = {name: name if name == "learning_rate" else f"optimizer.{name}" for name in axes}
+    over = {key: axes[name].values for name, key in keys.items()}
     runs = sweep(
         problem.cost,
         problem.start,
@@ -80,10 +78,7 @@ def _round(
         # Nothing got anywhere: go on from the largest harmless rate, or else from the smallest.
         rates = runs.settings["learning_rate"]
         winner = np.where(error < 1.001, -rates, rates).argmin()
-    settings = {
-        name: grids.plain(runs.settings[key][winner]) for name, key in zip(axes, over, strict=True)
-    }
+    settings = {name: grids.plain(runs.settings[key][winner]) for name, key in keys.items()}
     edges = tuple(name for name, axis in axes.items() if axis.on_edge(settings[name]))
-    return Trial(
-        settings, needed[winner], gradients[winner], error[winner], runs[winner].history, edges
-    )
+    history = runs[winner].history
+    return Trial(settings, needed[winner], gradients[winner], error[winner], history, edges)

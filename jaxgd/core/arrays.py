@@ -89,9 +89,8 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     for index, entry in np.ndenumerate(array):
         is_number = isinstance(entry, numbers.Number | np.bool_) and array.dtype.kind == "O"
         if entry is not None and not is_number:
-            place = ", ".join(
-                f"{axis} {i}" for axis, i in zip(("row", "column"), index, strict=False)
-            )
+            axes = zip(("row", "column"), index, strict=False)
+            place = ", ".join(f"{axis} {i}" for axis, i in axes)
             raise ValueError(
                 f"{name} must hold numbers, but has {entry!r:.60}{place and ' at '}{place}: "
                 "convert it to a number or leave it out."

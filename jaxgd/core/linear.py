@@ -73,8 +73,6 @@ def brief(value: Any) -> str:
     """A few digits of a few entries, on one line."""
     if isinstance(value, Tracer) or not isinstance(value, jax.Array | np.ndarray | float):
         return str(value)
-    digits: Any = {"float_kind": "{:.6g}".format}
-    text = np.array2string(
-        np.asarray(value), separator=", ", threshold=8, edgeitems=2, formatter=digits
-    )
+    style: Any = {"formatter": {"float_kind": "{:.6g}".format}, "separator": ", "}
+    text = np.array2string(np.asarray(value), threshold=8, edgeitems=2, **style)
     return " ".join(text.split())

@@ -30,9 +30,8 @@ class Root(NamedTuple):
 
     def as_rows(self) -> tuple[Array, Array]:
         """X and y, on the host, with the leftover as a last row."""
-        return np.vstack([self.X, np.zeros(self.X.shape[1])]), np.vstack(
-            [self.y, self.leftover**0.5]
-        )
+        X = np.vstack([self.X, np.zeros(self.X.shape[1])])
+        return X, np.vstack([self.y, self.leftover**0.5])
 
 
 def easy(condition: Array, precise: bool) -> Array:
@@ -115,9 +114,8 @@ def weighted(rows: Array, weights: Array | None, centred: bool) -> tuple[Array, 
     """
     xp, mean = namespace(rows), None
     if centred:
-        shares = (
-            xp.ones(len(rows)) / len(rows) if weights is None else weights[:, 0] / weights.sum()
-        )
+        n = len(rows)
+        shares = xp.ones(n) / n if weights is None else weights[:, 0] / weights.sum()
         mean, tilt = shares @ rows, xp.sqrt(shares[0])
         rows = rows[1:] - (mean + tilt * rows[0]) / (1 + tilt)
         weights = None if weights is None else weights[1:]

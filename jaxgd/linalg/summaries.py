@@ -13,15 +13,9 @@ from jaxgd.core.arrays import is_table
 from jaxgd.core.linear import Linear, check_columns
 from jaxgd.linalg import solvers
 from jaxgd.linalg.backend import stop_unless_finite
+from jaxgd.linalg.data import problems
 from jaxgd.linalg.data.placement import answer_dtype, placed
-from jaxgd.linalg.data.problems import (
-    OUT_OF_RANGE,
-    Regression,
-    check_size,
-    fold_count,
-    grid,
-    penalty,
-)
+from jaxgd.linalg.data.problems import Regression, grid, penalty
 from jaxgd.linalg.factorisations.svd import SVD, factorise
 from jaxgd.linalg.held_out import validation
 from jaxgd.linalg.results import Presentation, RidgeCV, RidgePath
@@ -37,7 +31,7 @@ def _solving() -> Iterator[None]:
         with np.errstate(all="ignore"):  # a factorisation that fails hands over to the next
             yield
     except FloatingPointError:
-        raise ValueError(OUT_OF_RANGE) from None
+        raise ValueError(problems.OUT_OF_RANGE) from None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,7 +127,7 @@ def summarize(X: Any, y: Any = None, *, weights: Any = None, folds: int | None =
             each `(X, y)` or `(X, y, weights)`.
         folds: A number of folds for `Summary.ridge_cv`. Rows are dealt to them in turn.
     """
-    count = 1 if folds is None else fold_count(folds)
+    count = 1 if folds is None else problems.fold_count(folds)
     if y is not None:
         return _summarize_block(Regression.of(X, y, weights, intercept=True), count, 0)
     if weights is not None or hasattr(X, "shape") or is_table(X) or not isinstance(X, Iterable):
@@ -157,7 +151,7 @@ def _summarize_block(problem: Regression, count: int, rows_before: int) -> Summa
     (n, d), k = problem.X.shape, problem.y.shape[1]
     if count > max(n, _MOST_SPARE_FOLDS):
         raise ValueError(f"folds is {count:,}, but X has only {n:,} rows: ask for fewer folds.")
-    check_size(d, f"X has {d:,} columns", "a summary's")
+    problems.check_size(d, f"X has {d:,} columns", "a summary's")
     with placed(problem, answer_dtype(problem, None)) as rows:
         rows, folds = replace(rows, precise=True), []
         for fold in range(count):

@@ -61,9 +61,8 @@ def _coordinates(params: Any) -> tuple[list[str], list[str]]:
 def _frame(lines: list[np.ndarray], failed: list[bool]) -> tuple[np.ndarray, np.ndarray]:
     """The corners of a box around the paths. Of one that failed, only the start must be inside."""
     first = 4 if all(failed) else 1
-    points = np.concatenate(
-        [line[:first] if f else line for line, f in zip(lines, failed, strict=True)]
-    )
+    inside = [line[:first] if f else line for line, f in zip(lines, failed, strict=True)]
+    points = np.concatenate(inside)
     points = points[np.isfinite(points).all(1)]
     span = np.ptp(points, axis=0)
     margin = 0.25 * np.where(span > 0, span, span.max() or 1)

@@ -48,15 +48,13 @@ def rates(
     low, high = _range(values, runs.healthy)
     shown &= values <= high
     ax.set_yscale("log" if style.spans_decades([low, high]) else "linear")
-    size = np.clip(3000 / len(runs), 7, 30)
+    size, strip = np.clip(3000 / len(runs), 7, 30), ax.get_xaxis_transform()
     for status in np.unique(runs.status):
         lanes, (colour, marker) = runs.status == status, style.VERDICTS[status]
         look, lost = {"s": size, "color": colour, "marker": marker}, lanes & ~shown
         caption = f"{style.verdict_name(status)} ({lanes.sum():,})"
         ax.scatter(rate[lanes & shown], values[lanes & shown], label=caption, **look)
-        ax.scatter(
-            rate[lost], np.full(lost.sum(), _STRIP), transform=ax.get_xaxis_transform(), **look
-        )
+        ax.scatter(rate[lost], np.full(lost.sum(), _STRIP), transform=strip, **look)
     if quadratic is not None:
         _predictions(ax, quadratic, runs, settings)
     ax.update_datalim(np.c_[rate, rate], updatey=False)
@@ -85,9 +83,8 @@ def grid(
     """
     name, values = _outcome(runs, outcome)
     others = [name for name in runs.settings if name not in (x, y)]
-    others.sort(
-        key=lambda name: (not classes([runs.settings[name]], len(runs)).any(), name == "seed")
-    )
+    fixed = {name for name in others if not classes([runs.settings[name]], len(runs)).any()}
+    others.sort(key=lambda name: (name in fixed, name == "seed"))
     if len(others) < [x, y].count(None) or (x is not None and x == y):
         raise ValueError(f"A map needs two axes, but the sweep has {list(runs.settings)}.")
     x = x or others.pop(0)
@@ -105,9 +102,8 @@ def grid(
         drawn = ax.scatter(*points.T, c=mean, **look)
         for status in np.unique(verdict[np.isnan(mean)]):
             lost, (colour, marker) = np.isnan(mean) & (verdict == status), style.VERDICTS[status]
-            ax.scatter(
-                *points[lost].T, s=10, c=colour, marker=marker, label=style.verdict_name(status)
-            )
+            caption = style.verdict_name(status)
+            ax.scatter(*points[lost].T, s=10, c=colour, marker=marker, label=caption)
     else:
         image = np.full(shape, np.nan)
         image.flat[place[lanes]] = mean
@@ -118,9 +114,8 @@ def grid(
     if np.isfinite(mean).any():
         ax.figure.colorbar(drawn, ax=ax, label=style.text(label or name))
         best = lanes[np.nanargmin(mean)]
-        spot = (
-            c[best] if _is_numeric(c) else i[best] for c, i in zip(columns, (xs, ys), strict=True)
-        )
+        places = zip(columns, (xs, ys), strict=True)
+        spot = (column[best] if _is_numeric(column) else cells[best] for column, cells in places)
         ax.plot(*spot, "*", color="white", mec="black", markersize=12, label="lowest")
     style.legend(ax, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
     return ax
@@ -135,9 +130,8 @@ def _outcome(runs: Sweep, outcome: Any) -> tuple[str, np.ndarray]:
     if outcome is None:
         converged = (runs.status == Status.CONVERGED).any()
         outcome = "score" if "score" in known else "steps" if converged else "cost"
-    name, values = (
-        (outcome, known.get(outcome, 0)) if isinstance(outcome, str) else ("outcome", outcome)
-    )
+    named = isinstance(outcome, str)
+    name, values = (outcome, known.get(outcome, 0)) if named else ("outcome", outcome)
     if np.shape(values) != (len(runs),):
         raise ValueError(
             f"outcome is one of {list(known)}, or a number for each of the {len(runs):,} lanes, "
@@ -168,17 +162,15 @@ def _make_room(ax: Any) -> None:
     """Keeps the top of the axes for the strip, and takes the ticks off it."""
     scale = ax.yaxis.get_transform()
     low, high = scale.transform(np.array(ax.get_ylim()))
-    bottom, top, above = scale.inverted().transform(
-        np.array([low, high, low + (high - low) / 0.92])
-    )
+    heights = np.array([low, high, low + (high - low) / 0.92])
+    bottom, top, above = scale.inverted().transform(heights)
     ax.set_ylim(bottom, above)
     ax.axhspan(top, above, color=style.GREY, alpha=0.15, linewidth=0, zorder=0)
 
 
 def _predictions(ax: Any, exact: Quadratic, runs: Sweep, given: dict[str, Any]) -> None:
-    swept = {
-        name: runs.settings[name] for name in ("momentum", "nesterov") if name in runs.settings
-    }
+    names = "momentum", "nesterov"
+    swept = {name: runs.settings[name] for name in names if name in runs.settings}
     if any(len(set(column)) > 1 for column in swept.values()):
         raise ValueError("Each momentum has its own limit: leave out exact, or use plot.grid.")
     settings = {name: column[0] for name, column in swept.items()} | given
@@ -212,18 +204,13 @@ def _cells(axis: Any, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _by_cell(runs: Sweep, place: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
     """For each cell: a lane of its best setting, that setting's mean, and its worst verdict."""
     setting = classes([place, ranking.setting_numbers(runs.settings)], len(runs))
-    tally, worst = (
-        ranking.tally(setting, values, np.isfinite(values)),
-        np.zeros(setting.max() + 1, int),
-    )
+    tally = ranking.tally(setting, values, np.isfinite(values))
+    worst = np.zeros(setting.max() + 1, int)
     np.maximum.at(worst, setting, np.where(np.isnan(values), runs.status, 0))
     lanes = np.unique(setting, return_index=True)[1][tally.order()]
     lanes = lanes[np.unique(place[lanes], return_index=True)[1]]
-    return (
-        lanes,
-        np.where(tally.failures, np.nan, tally.mean)[setting[lanes]],
-        worst[setting[lanes]],
-    )
+    mean = np.where(tally.failures, np.nan, tally.mean)
+    return lanes, mean[setting[lanes]], worst[setting[lanes]]
 
 
 def _hatch(ax: Any, x: np.ndarray, y: np.ndarray, status: Status) -> None:

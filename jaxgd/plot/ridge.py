@@ -43,9 +43,8 @@ def ridge_cv(cv: Any, *, ax: Any = None) -> Any:
         name = f"target {k}: " * several + f"best λ = {lam:.4g}"
         look = style.series(k) | {"markevery": max(1, len(lams) // 40)}
         ax.plot(lams, curve, label=name if k < style.MOST_NAMED else None, **look)
-        ax.plot(
-            lam, curve[abs(lams - lam).argmin()], "*", color="white", mec="black", markersize=12
-        )
+        error = curve[abs(lams - lam).argmin()]
+        ax.plot(lam, error, "*", color="white", mec="black", markersize=12)
     ax.set(yscale="log" if style.spans_decades(errors) else "linear")
     ax.set_ylabel("mean squared held-out error")
     style.legend(ax)

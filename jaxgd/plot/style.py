@@ -14,9 +14,8 @@ from jaxgd.results.sweep import Sweep
 from jaxgd.verdicts.status import Status, healthy
 
 # Okabe and Ito's palette. A marker or a dash always repeats what a colour says.
-COLOURS = BLUE, RED, GREEN, PURPLE, ORANGE, SKY = (
-    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"),
-)
+COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
+BLUE, RED, GREEN, PURPLE, ORANGE, SKY = COLOURS
 GREY = "#777777"
 MARKERS = "osD^vP"
 VERDICTS = {
@@ -154,9 +153,8 @@ def draw_lines(ax: Any, runs: list[Trace], lines: list[np.ndarray], marks: int =
 
 def _shading(runs: list[Trace]) -> tuple[str, np.ndarray]:
     """The numeric setting that tells many runs apart: the learning rate, if it varies."""
-    for name in sorted(
-        runs[0].settings, key=lambda name: (name != "learning_rate", name == "seed")
-    ):
+    names = sorted(runs[0].settings, key=lambda name: (name != "learning_rate", name == "seed"))
+    for name in names:
         values = [run.settings.get(name) for run in runs]
         if all(isinstance(v, float | int | np.number) for v in values) and len(set(values)) > 1:
             return axis_name(name), np.array(values, float)

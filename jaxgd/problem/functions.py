@@ -79,10 +79,8 @@ def _record(call: Call, metrics: Mapping[str, Any], *arguments: Any) -> Staged |
         return None
 
     def values(params: Any, settings: Any) -> dict[str, jax.Array]:
-        routes = {name: call.route(record_role(name)) for name in record}
-        return _named(
-            {name: f(params, **pick(routes[name], settings)) for name, f in record.items()}
-        )
+        own = {name: pick(call.route(record_role(name)), settings) for name in record}
+        return _named({name: f(params, **own[name]) for name, f in record.items()})
 
     staged = stage(values, *arguments)
     refuse_altered_numbers(dict(record), staged, *arguments)
@@ -137,6 +135,5 @@ def _l1_weights(call: Call, like: Any) -> Any:
         l1 = dataclasses.replace(like, coef=l1, intercept=None if like.intercept is None else 0.0)
     for weight in jax.tree.leaves(l1):
         check_numbers("l1", weight, zero=True)
-    return jax.tree.map(
-        lambda weight: jnp.asarray(weight, dtype), jax.tree.broadcast(_named_like(l1, like), like)
-    )
+    weights = jax.tree.broadcast(_named_like(l1, like), like)
+    return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)

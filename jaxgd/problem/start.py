@@ -77,9 +77,8 @@ def start_and_settings(call: Call, rate: Any) -> tuple[Start, Settings]:
     elif is_start_function(call.start):
 
         def make(own: Any) -> Any:
-            return as_params(
-                call.start(jax.random.key(own["seed"]), **pick(call.route("start"), own))
-            )
+            key = jax.random.key(own["seed"])
+            return as_params(call.start(key, **pick(call.route("start"), own)))
 
         own = shapes(settings(jax.dtypes.canonicalize_dtype(float)), drop=1)
         own = {name: own[name] for name in ("seed", *call.route("start").values())}

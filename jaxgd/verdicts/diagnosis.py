@@ -60,12 +60,8 @@ class Failure(NamedTuple):
     @property
     def or_auto(self) -> str:
         """With `steps`, an automatic rate allows for neither batches nor a sharper place."""
-        criteria = self.criteria
-        works = (
-            self.plain
-            and not criteria.adaptive
-            and (criteria.converges or criteria.has_exact_limit)
-        )
+        allowed_for = self.criteria.converges or self.criteria.has_exact_limit
+        works = self.plain and not self.criteria.adaptive and allowed_for
         return ', or pass learning_rate="auto"' * works
 
     @property
@@ -103,9 +99,8 @@ def _non_finite(run: Failure) -> str:
     if found := _first_bad(fit.params, "params"):
         if started:
             return f"{found}. Start from finite values."
-        return (
-            f"{found}, because its gradient or update was not finite the step before. {_SINGULAR}"
-        )
+        cause = "its gradient or update was not finite the step before"
+        return f"{found}, because {cause}. {_SINGULAR}"
     if np.isfinite(fit.cost):
         gradient = unflatten(run.value_and_gradient()[1:], fit.params)
         found = _first_bad(gradient, "the gradient of params") or "the optimizer's update is NaN"
@@ -188,9 +183,8 @@ def _slow(run: Failure) -> str:
     call, fit, rate = run.call, run.fit, run.rate or 0
     low, high = run.curvatures(fit.params)
     away = float(fit.distance)
-    where = (
-        f"about {away:.2g} times tol from a" if 1 < away < 1 / run.criteria.tol else "far from any"
-    )
+    near = 1 < away < 1 / run.criteria.tol
+    where = f"about {away:.2g} times tol from a" if near else "far from any"
     remedies = ["raise max_steps"]
     if run.plain and not run.criteria.adaptive and 0 < rate * high < 0.5:
         remedies.insert(0, f"raise the learning rate towards {1 / high:.3g}")

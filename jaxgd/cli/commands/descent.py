@@ -45,9 +45,8 @@ def fit(table: Table, arguments: Namespace) -> Report:
 
 def sweep(table: Table, arguments: Namespace) -> Report:
     problem = _PROBLEMS[arguments.loss](table, arguments.lam)
-    rates = arguments.rates or np.geomspace(
-        *(0.01, 100, 33) if problem.classes else (1e-4, 10, 128)
-    )
+    low, high, count = (0.01, 100, 33) if problem.classes else (1e-4, 10, 128)
+    rates = arguments.rates or np.geomspace(low, high, count)
     options = _options(problem, arguments, lanes=len(rates), least=10_000)
     runs = jaxgd.sweep(*problem.arguments, learning_rate=rates, history=False, **options)
     if not runs.healthy.any():
@@ -132,9 +131,8 @@ def _draw(plot: Any, runs: Any, problem: TableProblem, arguments: Namespace, fig
 def _heading(table: Table, problem: TableProblem, arguments: Namespace) -> str:
     lines = [text.heading(problem.title, table.target, table.rows)]
     if problem.classes:
-        lines.append(
-            "The model gives the log-odds of {1!r} against {0!r}.".format(*problem.classes)
-        )
+        low, high = problem.classes
+        lines.append(f"The model gives the log-odds of {high!r} against {low!r}.")
     lines.append(f"Penalty {arguments.lam:g}. It and the rates apply to standardised features.")
     if problem.exact and not problem.exact.eigenvalues[0]:
         lines.append(

@@ -154,12 +154,10 @@ def _spool(survey: Survey, expressions: list[str]) -> Spool:
         SELECT coalesce(unnest([row, {", ".join(expressions)}]::DOUBLE[]), 'NaN') AS value
         FROM cells WHERE {survey.data_rows}
     """)
-    path = source.copy.with_name("numbers")
+    path, size = source.copy.with_name("numbers"), tuning().block_cells
     with path.open("wb") as file:
-        for start in range(0, cells, tuning().block_cells):
-            query = (
-                f"FROM numbers WHERE rowid >= {start} AND rowid < {start + tuning().block_cells}"
-            )
+        for start in range(0, cells, size):
+            query = f"FROM numbers WHERE rowid >= {start} AND rowid < {start + size}"
             source.database.execute(query).fetchnumpy()["value"].tofile(file)
     source.ask("DROP TABLE numbers")
     return Spool(path, cells // (len(expressions) + 1), len(expressions))

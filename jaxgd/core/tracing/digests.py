@@ -27,9 +27,8 @@ def digest(tree: Any, sums: dict[int, tuple[Any, str]]) -> str:
 
     def describe(leaf: Any) -> Any:
         if isinstance(leaf, Staged):
-            return _stable(structure(leaf.program.jaxpr)), digest(
-                (leaf.constants, leaf.literals), sums
-            )
+            numbers = digest((leaf.constants, leaf.literals), sums)
+            return _stable(structure(leaf.program.jaxpr)), numbers
         if not hasattr(leaf, "shape"):
             return leaf
         if id(leaf) not in sums:
@@ -43,12 +42,8 @@ def digest(tree: Any, sums: dict[int, tuple[Any, str]]) -> str:
 
 def _stable(key: Any) -> Any:
     """A key of `structure`, without addresses, devices or anything else that a process owns."""
-    if (
-        isinstance(key, tuple)
-        and key
-        and isinstance(key[0], Primitive)
-        and key[0].name in _CALLBACKS
-    ):
+    first = key[0] if isinstance(key, tuple) and key else None
+    if isinstance(first, Primitive) and first.name in _CALLBACKS:
         parameters = dict(key[1])
         if parameters["result_avals"]:  # or else it only reports
             return _stable(key[1:]), _python(parameters["callback"])

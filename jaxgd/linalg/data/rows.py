@@ -58,11 +58,9 @@ class Rows:
 
     @property
     def chosen_weights(self) -> Array:
-        return (
-            self.weights
-            if self.weights is None or self.chosen is None
-            else self.weights[self.chosen]
-        )
+        if self.weights is None or self.chosen is None:
+            return self.weights
+        return self.weights[self.chosen]
 
     @property
     def wide(self) -> bool:
@@ -128,11 +126,8 @@ class Rows:
         """`term`, which gives one number for each row of a block, for all rows."""
         if self.xp is np:
             return np.concatenate([term(*block) for block in self._blocks(0)])
-        values = jax.lax.map(
-            lambda i: term(*self.read(i[None]))[0],
-            jnp.arange(self.n),
-            batch_size=self._block_size(0),
-        )
+        indices, size = jnp.arange(self.n), self._block_size(0)
+        values = jax.lax.map(lambda i: term(*self.read(i[None]))[0], indices, batch_size=size)
         return jax.lax.all_gather(values, self.axes, tiled=True)
 
     def _blocks(self, width: int, **how: Any) -> Iterator[Any]:
@@ -177,9 +172,8 @@ def dispatched(function: Function) -> Function:
         if mesh.empty or mesh.manual_axes:
             return run(*args)
         specs = tuple(map(_placement, args))
-        return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)(
-            *args
-        )
+        sharded = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)
+        return sharded(*args)
 
     names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     nested = jax.jit(compiled, static_argnames=names)

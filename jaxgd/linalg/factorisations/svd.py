@@ -5,15 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.core.backend import Array, namespace, or_zero
-from jaxgd.linalg.backend import (
-    EPS,
-    divide,
-    graded_svd,
-    otherwise,
-    pivoted_qr,
-    solve_upper,
-    squares,
-)
+from jaxgd.linalg import backend
+from jaxgd.linalg.backend import EPS, divide, otherwise, squares
 from jaxgd.linalg.data.rows import Rows, dispatched
 from jaxgd.linalg.moments import Centre, Moments, measure
 from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
@@ -82,9 +75,8 @@ def _of_moments(moments: Moments, *, precise: bool) -> tuple[SVD, Array]:
 def _of_root(root: Root, *, precise: bool) -> tuple[SVD, Array]:
     xp, X, (m, d) = namespace(root.X), root.X, root.X.shape
     gram = X.T @ X if m == d else X @ X.T
-    vectors, values, condition, good = _eigen(
-        gram, gram.diagonal(), root.centre.rounding(d), precise
-    )
+    rounding = root.centre.rounding(d)
+    vectors, values, condition, good = _eigen(gram, gram.diagonal(), rounding, precise)
     if m == d:
         basis, y = vectors, vectors.T @ (X.T @ root.y) / values
     else:
@@ -111,8 +103,8 @@ def by_pivoted_qr(root: Root) -> SVD:
     # Columns too faint to square are left out, which only a vanishing λ would notice.
     least_lam = xp.where((root.X.any(0) & ~usable).any(), SMALLEST / EPS**2, 0.0)
     space, kept, condition = _row_space(X, lengths, root.centre.rounding(X.shape[1]))
-    rotation, triangle, order = pivoted_qr(X @ space * kept)
-    right, values, left = graded_svd(triangle.T)
+    rotation, triangle, order = backend.pivoted_qr(X @ space * kept)
+    right, values, left = backend.graded_svd(triangle.T)
     basis, y = space[:, order] @ right, left @ (rotation.T @ root.y)
     error = xp.maximum(root.error, EPS * condition)
     basis = xp.where(sound, basis, xp.nan)
@@ -126,10 +118,10 @@ def _row_space(X: Array, lengths: Array, rounding: Array) -> tuple[Array, Array,
     # Pivots lean a little towards long columns: expressing the short by the long loses less.
     depth = xp.where(lengths > 0, xp.log10(lengths.max() / lengths), 0)
     lean = 10 ** (-depth * 3 / xp.maximum(depth.max(), 3))
-    _, triangle, order = pivoted_qr(X / noise * lean)
+    _, triangle, order = backend.pivoted_qr(X / noise * lean)
     triangle = triangle / lean[order]  # in units where each column's noise has length 1
     kept = xp.cumprod(abs(triangle.diagonal()) > 1) > 0
-    inverse = solve_upper(xp.where(kept, triangle[:, :m], xp.eye(m)), xp.eye(m))
+    inverse = backend.solve_upper(xp.where(kept, triangle[:, :m], xp.eye(m)), xp.eye(m))
     kept &= xp.cumprod(squares(inverse) < 1) > 0
     inverse = xp.where(kept, inverse, 0)
     # Each column as a mix of the kept ones. Noise in a short column's share would swamp the

@@ -110,8 +110,7 @@ def _formula(svd: SVD, lams: Array, intercept: bool, saturated: Array) -> Term:
         errors, margins = added[:, 1:], margins[:, 1:]
         errors += xp.where(fitted & quiet, 0, residual)[:, None]
         margins += xp.where(fitted, 0, margin)
-        return errors / margins[:, :, None], margins[:, lams.argmin()] / xp.minimum(
-            1e8 * noise, 1e-3
-        )
+        trust = margins[:, lams.argmin()] / xp.minimum(1e8 * noise, 1e-3)
+        return errors / margins[:, :, None], trust
 
     return formula

@@ -17,12 +17,11 @@ def table_labels(axis: str, column: np.ndarray) -> np.ndarray:
     """
     if column.dtype != object:
         return column
-    return np.array(
-        [
-            f"{axis}[{place}]" if is_ready(value) else str(getattr(value, "__name__", value))
-            for place, value in zip(classes([column], len(column)), column, strict=True)
-        ]
-    )
+    labels = [
+        f"{axis}[{place}]" if is_ready(value) else str(getattr(value, "__name__", value))
+        for place, value in zip(classes([column], len(column)), column, strict=True)
+    ]
+    return np.array(labels)
 
 
 def encoded(settings: dict[str, np.ndarray]) -> list[dict[str, Any]]:
