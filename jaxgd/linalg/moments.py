@@ -118,10 +118,7 @@ def about_the_mean(rows: Rows, totals: Any) -> Moments:
         return Moments(Centre(weight, zero, zero), gram, cross[:, :-1], spread, sizes)
     sums = xp.concatenate([cross[:, -1], sums[:-1]])
     offset = divide(sums, weight)
-    return Moments(
-        Centre(weight, rows.origin, offset),
-        gram - sums[:d, None] * offset[:d],
-        cross[:, :-1] - sums[:d, None] * offset[d:],
-        spread - sums[d:] * offset[d:],
-        sizes,
-    )
+    gram = gram - sums[:d, None] * offset[:d]
+    cross = cross[:, :-1] - sums[:d, None] * offset[d:]
+    spread = spread - sums[d:] * offset[d:]
+    return Moments(Centre(weight, rows.origin, offset), gram, cross, spread, sizes)

@@ -29,6 +29,10 @@ class RidgeSolver(NamedTuple):
     answer_and_svd: Callable[[Rows, Array], tuple[Any, SVD]]
     is_path: bool
 
+    def answer_and_factors(self, rows: Rows, lam: Array) -> tuple[Any, Factors]:
+        answer, svd = self.answer_and_svd(rows, lam)
+        return answer, Factors(svd.basis, svd.values, svd.centre.origin + svd.centre.offset)
+
 
 def run(solver: RidgeSolver, problem: Regression, lam: Array, dtype: Any, arrange: Callable) -> Any:
     """`arrange` of the solver's outputs, whether or not the arguments are being traced."""
@@ -54,7 +58,7 @@ def run(solver: RidgeSolver, problem: Regression, lam: Array, dtype: Any, arrang
     def _(primals: Any, tangents: Any) -> Any:
         (traced,), (changes,) = primals, tangents
         changes = {name: t for name, t in changes.items() if not isinstance(t, SymbolicZero)}
-        value, factors = opaque(_with_factors(solver), jax.lax.stop_gradient(traced))
+        value, factors = opaque(solver.answer_and_factors, jax.lax.stop_gradient(traced))
 
         def smooth(moving: dict[str, Array]) -> Any:
             X, y, weights, lam = (given | traced | moving).values()
@@ -67,15 +71,6 @@ def run(solver: RidgeSolver, problem: Regression, lam: Array, dtype: Any, arrang
         return jax.tree.map(lambda v, r: v + (r - jax.lax.stop_gradient(r)), value, rough), change
 
     return arrange(*answer(traced))
-
-
-@functools.cache
-def _with_factors(solver: RidgeSolver) -> Callable[[Rows, Array], Any]:
-    def answer_and_factors(rows: Rows, lam: Array) -> Any:
-        answer, svd = solver.answer_and_svd(rows, lam)
-        return answer, Factors(svd.basis, svd.values, svd.centre.origin + svd.centre.offset)
-
-    return answer_and_factors
 
 
 class _Bits(NamedTuple):
