@@ -31,7 +31,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 TUNINGS = {
     # The same rules in NumPy, as large problems run them, so that only the steps are compiled.
-    "host": {"host_operations": 0, "host_certificate_parameters": 2**16},
+    "host": {
+        "host_operations": 0,
+        "host_certificate_parameters": 2**16,
+        "host_certificate_lanes": 2**8,
+    },
     "default": {},
     "accelerator": ACCELERATOR,
 }

@@ -86,8 +86,8 @@ def many_rates(n, d, lanes, steps, target):
 
 @job("1", "cpu")
 def quadratic_on_a_cpu():
-    yield many_rates(20_640, 9, 128, 200, target=25)
-    yield many_rates(20_640, 9, 128, 2000, target=100)
+    yield many_rates(20_640, 9, 128, 200, target=40)
+    yield many_rates(20_640, 9, 128, 2000, target=200)
 
 
 @job("2", "gpu")
@@ -109,7 +109,7 @@ def to_a_tolerance():
         "logistic 2,048×9, 128 rates, each to a tolerance of 1e-4",
         lambda: jaxgd.sweep(logistic, start, X, y, learning_rate=rates).params,
         {"optimistix, vmapped": compiled(peer, rates, shortest, X, y)},
-        target=6,
+        target=20,
     )
 
 
@@ -165,7 +165,7 @@ def pruned():
             f"best {title}",
             lambda ours=ours: ours(prune=True).best.score,
             {"hand-written, vmapped": lambda hand=hand: hand().min()},
-            target=4,
+            target=15 if jax.default_backend() == "cpu" else 4,
             tolerance=0.01,
         )
 
@@ -189,7 +189,7 @@ def one_small_run(steps, target, **options):
 
 @job("6", "cpu")
 def small_on_a_cpu():
-    return (one_small_run(steps, 1.5) for steps in (2000, 20_000, 200_000))
+    return one_small_run(2000, 1.5), one_small_run(20_000, 4)
 
 
 @job("7", "gpu")

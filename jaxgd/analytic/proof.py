@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jaxgd.core.tracing.graphs import shape
+from jaxgd.core.tracing.graphs import unsliced
 from jaxgd.core.tracing.jaxprs import PLAIN_CALLS, propagate
 from jaxgd.core.tracing.staging import Program
 
@@ -83,11 +83,7 @@ def _nested(eqn: JaxprEqn, operands: list[_Bound]) -> _Bound:
 
 def _looped(eqn: JaxprEqn, body: Jaxpr, inputs: list[_Bound]) -> _Bound:
     """Goes round a scan until the bounds on what it carries stop rising."""
-
-    def whole(outside: Any, inside: Any) -> int:  # those that are not sliced or stacked
-        return sum(shape(a) == shape(b) for a, b in zip(outside, inside, strict=True))
-
-    end, count = whole(eqn.invars, body.invars), whole(eqn.outvars, body.outvars)
+    end, count = unsliced(eqn)
     inputs = [_loosest(bound) for bound in inputs]
     while True:
         before, results = inputs[end - count : end], _outputs(body, inputs)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.core.backend import compiled
 from jaxgd.core.precision import lenient
 from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.tracing.staging import Staged
@@ -125,14 +126,14 @@ def _flat(cost: Staged, like: Any, rest: Any) -> Callable[[jax.Array], jax.Array
     return lambda w: cost(unflatten(w, like), *rest)[0]
 
 
-@jax.jit
-def value_and_gradient(cost: Staged, params: Any, rest: Any) -> jax.Array:
+@compiled
+def value_and_gradient(cost: Staged, params: Any, rest: Any) -> Any:
     value, gradient = jax.value_and_grad(_flat(cost, params, rest))(flatten(params))
     return jnp.concatenate([value[None], gradient])
 
 
-@jax.jit
-def _gradient_and_products(cost: Staged, params: Any, rest: Any, basis: Any) -> jax.Array:
+@compiled
+def _gradient_and_products(cost: Staged, params: Any, rest: Any, basis: Any) -> Any:
     w, gradient = flatten(params), jax.grad(_flat(cost, params, rest))
     basis = jnp.eye(w.size, dtype=w.dtype) if basis is None else basis
     products = map_rows(hessian_operator(gradient, w), basis, effort(cost.program).values)

@@ -4,8 +4,10 @@ Such code uses `xp` and the control flow here, and reaches users' functions thro
 Called under `jax.jit`, it is one program. Called on NumPy arrays, only those parts are compiled.
 """
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -18,6 +20,8 @@ Array = Any  # of NumPy or of JAX
 Operator = Callable[[Array], Array]
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+SLOTS = "slots"  # the named axis over which a SIMD kernel runs its lanes
 
 _HOST_TYPES = {np.ndarray, np.float32, np.float64, np.int32, np.int64, np.bool_, float, int, bool}
 
@@ -56,15 +60,39 @@ def to_host(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Tracer) else np.asarray(leaf), tree)
 
 
-def compiled(function: Function, *static: int) -> Function:
-    """Part of the caller's trace, or else a program of its own that returns NumPy arrays."""
-    jitted = jax.jit(function, static_argnums=static)
+_compiler: contextvars.ContextVar[Any] = contextvars.ContextVar("compiler", default=None)
+
+
+@contextlib.contextmanager
+def compiling_with(compiler: Callable[..., Any] | None) -> Iterator[None]:
+    """`compiled` first tries `compiler(function, *args)`, which gives None to decline."""
+    token = _compiler.set(compiler)
+    try:
+        yield
+    finally:
+        _compiler.reset(token)
+
+
+def compiled(function: Function, static: int = 0) -> Function:
+    """Part of the caller's trace, or else a program of its own that returns NumPy arrays.
+
+    So many of its first arguments are `static`.
+    """
+    jitted = jax.jit(function, static_argnums=range(static))
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return function(*args) if is_traced(args) else to_host(jitted(*args))
+        if is_traced(args):
+            return function(*args)
+        compiler = _compiler.get()
+        result = compiler and compiler(bound(function, *args[:static]), *args[static:])
+        return to_host(jitted(*args)) if result is None else result
 
     return call  # pyright: ignore[reportReturnType]
+
+
+bound = functools.lru_cache(maxsize=256)(functools.partial)
+"""`functools.partial`, but the same object each time, so that it compiles once."""
 
 
 def operator(make: Callable[[Any], Operator], argument: Any) -> Operator:
@@ -72,7 +100,7 @@ def operator(make: Callable[[Any], Operator], argument: Any) -> Operator:
     return make(argument) if is_traced(argument) else functools.partial(_product, make, argument)
 
 
-_product = compiled(lambda make, argument, v: make(argument)(v), 0)
+_product = compiled(lambda make, argument, v: make(argument)(v), 1)
 
 
 def cond(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
@@ -116,6 +144,17 @@ def select(condition: Array, new: T, old: T) -> T:
         return xp.where(condition.reshape(-1, *[1] * extra) if extra else condition, a, b)
 
     return jax.tree.map(choose, new, old)
+
+
+def across_slots(x: Array) -> Array:
+    """In a SIMD kernel, which is traced on one lane, the highest in its block. Elsewhere, x."""
+    with contextlib.suppress(NameError):
+        return lax.pmax(x, SLOTS) if isinstance(x, Tracer) else x
+    return x
+
+
+def any_lane(mask: Array) -> Array:
+    return across_slots(mask.any())
 
 
 def with_column(matrix: Array, index: Array, column: Array) -> Array:

@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,12 +23,14 @@ class Tuning:
     chunk_steps: tuple[int, int] = (1, 2**30)  # the fewest and the most
     first_chunk_steps: int = 256
     first_chunk_operations: float = 1e9  # for each thread
+    step_operations: float = 200  # what the bookkeeping of a lane's step is worth
     quiet_seconds: float = 2.0  # before a progress bar appears
 
     # Verdicts and bookkeeping run in NumPy, and are never compiled, if steps outweigh that.
     host_operations: float = 2e8  # the fewest, in a lane's step
     host_parameters: float = 2**16  # the most, in all lanes
     host_stops: int = 64  # the most, for the history alone
+    host_certificate_lanes: int = 4  # the most, beside a SIMD kernel
     host_certificate_parameters: float = 64  # more take many products, which share work if compiled
 
     # The compiled loop.
@@ -45,24 +48,31 @@ class Tuning:
     # Threads.
     cores: int | None = None  # by default, those that the process may use
     thread_operations: float = 2e8  # in a batch's whole run, which then outweigh the host's share
-    batches_per_thread: int = 4  # of sequential lanes, so that no thread idles when some end
-    lanes_per_shuffle: int = 8  # each batch shuffles the rows for every seed
-    lanes_per_read: int = 8  # of data that are too large for the cache
     cache_values: float = 2**18
     batch_values: int = 2**21  # a vmapped batch that makes more leaves the cache
     fewest_split_lanes: int = 128  # a smaller batch gains less by the cache than it loses
     vector_lanes: int = 8
-    sequential_operations: float = 5e4  # in a lane's step, from which its products fill a core
-    sequential_reuse: float = 20  # operations for each number that the lanes share
-    sequential_lanes: int = 16
 
-    # Fast paths. The GPU's figures are an H100's.
+    # SIMD kernels.
+    simd_target: str | None = None  # by default, the widest that the CPU has
+    simd_slots: str | None = None  # "lanes", "rows" or "entries": by default, the sizes decide
+    simd_bytes: float = 2**26  # the most that a thread works in
+    simd_call_bytes: int = 2**25  # of the lanes' state, which a call copies
+    simd_equations: int = 30_000  # the most in a cost, loops unrolled, because NumPy checks each
+    simd_operations: float = 4e6  # a lone lane's step is left to XLA if it has more,
+    simd_row_operations: float = 768  # and more than these for each row
+    simd_rows: int = 16  # for each slot, from which rows fill the slots as well as lanes do
+    simd_entries: float = 2**20  # of the data, beyond which lanes gain by sharing each read
+    simd_parameters: float = 2**19  # in a block of lanes, beyond which they leave the cache
+    simd_thread_operations: float = 4e6  # in a call, from which other threads help
+    gather_operations: float = 40  # what an entry costs if each slot reads its own
+    tile_rows: tuple[int, int] = (32, 128)  # the fewest and the most
+    tile_values: int = 2**12  # in a tile's largest intermediate
+    hoisted_values: int = 2**20  # the most in an array that is computed once, and not at each step
+
+    # Other fast paths. The GPU's figures are an H100's.
     reduction_operations: float = 5e6  # what the host's share of one quadratic reduction is worth
     kernel_rows: int = 512  # the fewest
-    tiled_entries: float = 2**24  # of X, from which row tiles pay
-    tiled_predictions: float = 2**21
-    tile_entries: int = 2**20
-    tile_predictions: int = 2**16
     hopper: bool | None = None  # whether the GPU kernels can run: by default, the device says
     whole_loop_operations: float = 1e6
     whole_loop_lanes: int = 2048
@@ -89,6 +99,7 @@ ACCELERATOR: dict[str, Any] = {
     "certify_in_loop": True,
     "parallel_certificate_values": 2**28,
     "copied_bytes": 0,
+    "simd_bytes": 0,
     "shrink_operations": 2e8,
     "unbatched_lanes": 0,
     "thread_operations": math.inf,
@@ -103,6 +114,12 @@ _replaced: contextvars.ContextVar[Tuning | None] = contextvars.ContextVar("tunin
 
 def tuning() -> Tuning:
     return _replaced.get() or (_FOR_CPU if jax.default_backend() == "cpu" else _FOR_ACCELERATOR)
+
+
+def cores() -> int:
+    """Those that this process may use, where the system tells."""
+    allowed = getattr(os, "sched_getaffinity", None)
+    return tuning().cores or (len(allowed(0)) if allowed else os.cpu_count() or 1)
 
 
 @contextlib.contextmanager

@@ -102,7 +102,7 @@ def map_rows(function: Callable[[Any], Any], rows: Any, values_each: int) -> Any
     """`function` on every row, as many at a time as keep the values in memory bounded."""
     at_once = max(1, _VALUES_AT_ONCE // max(1, values_each))
     if at_once >= len(jax.tree.leaves(rows)[0]):
-        return jax.vmap(function)(rows)
+        return each_lane(function, rows)
     return jax.lax.map(function, rows, batch_size=at_once)
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from jaxgd.fastpaths import quadratic, row_tiles
+from jaxgd.fastpaths import quadratic
 from jaxgd.fastpaths.analysis.linear_kernel import DeviceOf
 from jaxgd.fastpaths.gpu import paths as gpu_paths
+from jaxgd.fastpaths.simd import choice as simd
 from jaxgd.loop.task import Plan
 
 FastPath = Callable[[Plan, DeviceOf], Plan | None]
@@ -14,7 +15,7 @@ FAST_PATHS: list[FastPath] = [
     gpu_paths.whole_loop,
     gpu_paths.one_pass,
     gpu_paths.many_lanes,
-    row_tiles.choose,
+    simd.choose,
 ]
 
 

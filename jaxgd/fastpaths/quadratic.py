@@ -9,12 +9,15 @@ import numpy as np
 
 from jaxgd.analytic.quadratics import refusal
 from jaxgd.analytic.reduction import NoMinimumError, Reduction, reduce
+from jaxgd.core.backend import compiling_with
 from jaxgd.core.precision import lenient
 from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.tracing.staging import Staged, stage
 from jaxgd.core.tuning import tuning
 from jaxgd.core.vectors import flatten, shapes, size, take
 from jaxgd.fastpaths.analysis.linear_kernel import DeviceOf
+from jaxgd.fastpaths.simd.choice import vectors_for
+from jaxgd.fastpaths.simd.running import alone
 from jaxgd.linalg.factorisations.spectrum import decompose
 from jaxgd.loop.task import Plan, stage_solver
 from jaxgd.problem.data.base import Data, PerLane
@@ -24,7 +27,7 @@ _MOST_ENTRIES = 2**27
 _WELL_CONDITIONED = 1e3
 
 
-def choose(plan: Plan, _: DeviceOf) -> Plan | None:
+def choose(plan: Plan, device_of: DeviceOf) -> Plan | None:
     task, like, inputs = plan.task, plan.start.like, plan.inputs
     cost, varied = task.objective.cost, plan.call.route("cost").values()
     if task.criteria.noisy or inputs.index is not None or cost.result[1] or refusal(cost, like):
@@ -38,9 +41,12 @@ def choose(plan: Plan, _: DeviceOf) -> Plan | None:
     spent = len(firsts) * (tuning().reduction_operations + 2 * (d + 4) * work + 4 * d**3)
     if saved < spent or len(firsts) * d * d > _MOST_ENTRIES:
         return None
+    # XLA shares out the products of a large reduction among the cores.
+    vectors = vectors_for(plan, device_of) if d * work < 16 * tuning().simd_operations else None
     reductions = []
     for lane in firsts:
-        reductions.append(_reduced(plan, int(lane)))
+        with compiling_with(vectors and functools.partial(alone, vectors)):
+            reductions.append(_reduced(plan, int(lane)))
         if reductions[-1] is None:
             return None
 

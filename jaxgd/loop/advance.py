@@ -4,23 +4,20 @@
 """
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import lax
 
-from jaxgd.core.backend import cond, select, while_loop
+from jaxgd.core.backend import any_lane, cond, while_loop
 from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.vectors import size
 from jaxgd.linalg.operators.curvature import DENSE_UP_TO
 from jaxgd.loop.certification import certified
 from jaxgd.loop.checks import after_stop, measure
-from jaxgd.loop.state import Clock, Lanes, State
+from jaxgd.loop.state import Lanes, State
 from jaxgd.loop.stepping import take_steps
 from jaxgd.loop.task import Task
-from jaxgd.verdicts.status import CANDIDATE, RUNNING
+from jaxgd.verdicts.status import CANDIDATE
 
 
 def advance(task: Task, state: State, until: Any, fewest: Any, reach: Any = None) -> State:
@@ -32,7 +29,7 @@ def advance(task: Task, state: State, until: Any, fewest: Any, reach: Any = None
     task = dataclasses.replace(task, kernel=kernel)
 
     def unfinished(state: State) -> Any:
-        return state.is_due(until, fewest) & ~(state.lanes.status == CANDIDATE).any()
+        return state.is_due(until, fewest) & ~any_lane(state.lanes.status == CANDIDATE)
 
     def segment(state: State) -> State:
         lanes, cursor, clock = state
@@ -50,9 +47,7 @@ def advance(task: Task, state: State, until: Any, fewest: Any, reach: Any = None
     return while_loop(unfinished, segment, state)
 
 
-def advance_and_certify(
-    task: Task, state: State, until: Any, fewest: Any, reach: Any = None
-) -> State:
+def advance_and_certify(task: Task, state: State, until: Any, fewest: Any) -> State:
     """Gives the certificates too, so that a candidate needs no trip to the host."""
 
     def decided(lanes: Lanes) -> Lanes:
@@ -63,35 +58,10 @@ def advance_and_certify(
         return lanes._replace(status=status, monitor=monitor)
 
     def onward(state: State) -> State:
-        state = advance(task, state, until, fewest, reach)
+        state = advance(task, state, until, fewest)
         waits = (state.lanes.status == CANDIDATE).any()
         return state._replace(lanes=lax.cond(waits, decided, lambda lanes: lanes, state.lanes))
 
     if not task.criteria.converges:
-        return advance(task, state, until, fewest, reach)
+        return advance(task, state, until, fewest)
     return lax.while_loop(lambda state: state.is_due(until, fewest), onward, state)
-
-
-def advance_sequentially(task: Task, state: State, until: Any, fewest: Any) -> State:
-    """Runs the lanes one after another, so that each stays in the CPU's cache.
-
-    They share the cursor. A lane that has ended is skipped, so the batch never has to shrink.
-    """
-
-    def advance_lane(clock: Clock, reach: Any, lane: Any, state: State) -> State:
-        own = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, lane, 1), state.lanes)
-        alone, end = State(own, state.cursor, clock), jnp.minimum(until, reach)
-        alone = advance_and_certify(task, alone, end, 0, reach)
-        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=lane, axis=0)
-        furthest = select(alone.clock.step >= state.clock.step, alone.clock, state.clock)
-        return State(jax.tree.map(put, state.lanes, alone.lanes), state.cursor, furthest)
-
-    def one_pass(state: State) -> State:
-        cursor, reach = task.data.refilled(state.cursor, state.clock.step)
-        running = state.lanes.status == RUNNING
-        (order,) = jnp.nonzero(running, size=len(running))
-        one = functools.partial(advance_lane, state.clock, reach)
-        state = state._replace(cursor=cursor)
-        return lax.fori_loop(0, running.sum(), lambda i, state: one(order[i], state), state)
-
-    return lax.while_loop(lambda state: state.is_due(until, fewest), one_pass, state)

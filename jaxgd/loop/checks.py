@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd.core.backend import Array, compiled, select, with_column, xp
+from jaxgd.core.backend import Array, any_lane, compiled, select, with_column, xp
 from jaxgd.core.vectors import each_lane, flatten, norm, tree_norm
 from jaxgd.loop.schedule import Schedule
 from jaxgd.loop.state import Best, Clock, Lanes, State
@@ -47,6 +47,7 @@ def after_stop(
     """Writes the history if the stop is recorded, and gives verdicts if it is a check.
 
     With `retakes`, steps that skipped the cost and ended in NaN are taken again, to find the step.
+    The other lanes wait meanwhile, so that none depends on its neighbours.
     """
     (step, checked, _, costs_until), before = state.clock, state.lanes
     seen = before._replace(current=before.current.with_cost(measured.cost, step))
@@ -55,13 +56,16 @@ def after_stop(
     lanes = lanes if schedule.every_step else select(is_check, lanes, seen)
     slots = len(schedule.recorded)
     slot = xp.where(schedule.recorded == step, np.arange(slots, dtype=np.int32), slots - 1).min()
+    if retakes and not schedule.every_step:  # a stop that is passed again keeps its entries
+        slot = xp.where(any_lane(before.current.step > step), slots - 1, slot)
     entries = measured.metrics | {"cost": seen.current.cost}
     history = {name: with_column(old, slot, entries[name]) for name, old in lanes.history.items()}
     if retakes:
         failed = ~xp.isfinite(lanes.checked.cost) | (lanes.status == Status.NON_FINITE)
-        retake = (failed & (before.status == RUNNING)).any()
-        retake &= (step > costs_until) & (step > checked)
-        lanes = select(retake, before._replace(current=before.checked), lanes)
+        failed &= before.status == RUNNING
+        retake = any_lane(failed) & (step > costs_until) & (step > checked)
+        again = before._replace(current=select(failed, before.checked, seen.current))
+        lanes = select(retake, again, lanes)
         costs_until, step = select(retake, (step, checked), (costs_until, step))
     stops = [schedule.checks] + [schedule.recorded] * (not schedule.every_step)
     stop = xp.where((stops := xp.concatenate(stops)) > step, stops, NEVER).min()

@@ -21,7 +21,7 @@ from jaxgd.linalg.factorisations.spectrum import least_squares
 from jaxgd.linalg.operators.hessians import hessian_operator
 from jaxgd.linalg.operators.iterative import solve
 from jaxgd.loop.advance import advance_and_certify
-from jaxgd.loop.ending.instability import review
+from jaxgd.loop.ending.instability import ROUNDS, review
 from jaxgd.loop.ending.outcome import Outcome, conclude
 from jaxgd.loop.state import begin, first_iterate
 from jaxgd.loop.stepping import descend
@@ -49,7 +49,8 @@ def _loop(task: Task, start: Start, inputs: Inputs, ends: Any) -> Any:
     state = begin(task, start, inputs, ends[0])
     lanes = advance_and_certify(task, state, task.schedule.last, 0).lanes
     outcome, final, suspect = conclude(task, lanes)
-    outcome = outcome.diverging(review(task, (lanes.checked, lanes.inputs, suspect), ends[1]))
+    blown, _ = review((task, (ends[1], ROUNDS)), (lanes.checked, lanes.inputs, suspect))
+    outcome = outcome.diverging(blown)
     return take((outcome, lanes.history, final, lanes.monitor and lanes.monitor.curvature), 0)
 
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.core.backend import Array, compiled, namespace, xp
+from jaxgd.core.backend import Array, across_slots, namespace, xp
 from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.vectors import each_lane, flatten, map_rows, tree_norm
-from jaxgd.loop.task import Task
+from jaxgd.loop.task import Task, over_lanes
 from jaxgd.problem.data.base import Inputs
 from jaxgd.problem.start import Start
 from jaxgd.verdicts.divergence import Trend
@@ -64,6 +64,10 @@ class Clock(NamedTuple):
     stop: Array  # the next step that is checked or recorded
     costs_until: Array  # steps before this compute the cost
 
+    def is_due(self, until: Any) -> Array:
+        """Whether a step or a check is left before `until`."""
+        return (self.step < until) | (self.step == self.stop)
+
 
 class State(NamedTuple):
     lanes: Lanes
@@ -71,9 +75,10 @@ class State(NamedTuple):
     clock: Clock
 
     def is_due(self, until: Any, fewest: Any) -> Array:
-        """Whether a step or a check is left before `until`, with over `fewest` lanes running."""
-        unfinished = (self.clock.step < until) | (self.clock.step == self.clock.stop)
-        return unfinished & ((self.lanes.status == RUNNING).sum() > fewest)
+        """And over `fewest` lanes are running."""
+        return self.clock.is_due(until) & across_slots(
+            (self.lanes.status == RUNNING).sum() > fewest
+        )
 
     def with_status(self, status: Any) -> "State":
         return self._replace(lanes=self.lanes._replace(status=status))
@@ -81,7 +86,8 @@ class State(NamedTuple):
 
 def begin(task: Task, start: Start, inputs: Inputs, position: Any) -> State:
     step, objective, criteria = position[0], task.objective, task.criteria
-    first, past, value, nearby = _first_values(task, start, inputs)
+    shared, own = (None, start) if start.by_lane else (start, None)
+    first, past, value, nearby = over_lanes(_first_values, (task, shared), (own, inputs))
     norm, (cost, metrics) = tree_norm(first.params, 1), objective.cost.result
     full = functools.partial(namespace(step).full, inputs.lanes)
 
@@ -115,8 +121,9 @@ def first_iterate(task: Task, params: Any, state: Any, lane: Inputs) -> Iterate:
     return Iterate(params, state, zeros if task.criteria.compensated else None)
 
 
-@compiled
-def _first_values(task: Task, start: Start, inputs: Inputs) -> Any:
+def _first_values(shared: Any, own: Any) -> Any:
+    task, start, inputs = shared[0], shared[1] or own[0], own[1]
+
     def one(begun: Any, lane: Inputs) -> Any:
         params, state, past = begun
         first, value, nearby = first_iterate(task, params, state, lane), None, None

@@ -88,10 +88,10 @@ def _steps(task: Task, shared: Any, lanes: Iterate, costs: Any, step: Array, end
         now = now.with_cost(cost, step)
         moves = jnp.isfinite(now.cost)
         if task.criteria.skips_bad_batches:
-            moves |= jnp.isfinite(flatten(moved.params)).all() & (now.step == step)
+            moves |= jnp.isfinite(flatten(moved.params)).all()
         moved = moved._replace(step=step + 1, cost=now.cost, trend=now.trend)
         noted = now.cost if task.schedule.every_step else None
-        return select(moves & (step < limit), moved, now), noted
+        return select(moves & (step < limit) & (now.step == step), moved, now), noted
 
     fused = task.kernel and task.kernel.repeater()
     run = fused or functools.partial(repeat, _block(task, inputs))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.core.backend import compiled, compiling_with, is_traced
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tracing.jaxprs import calls_out, effort
 from jaxgd.core.tracing.staging import Staged
@@ -42,6 +43,21 @@ class Kernel:
         return unfused
 
 
+class HostKernel(Kernel):
+    """It compiles the loop's functions itself, and runs them on NumPy arrays."""
+
+    def advance(self, task: "Task", state: Any, until: Any, certified: Any) -> Any:
+        """As `advance`. `certified`, if there is one, decides the candidates among some lanes."""
+        raise NotImplementedError
+
+    def run(self, function: Callable[[Any, Any], Any], shared: Any, own: Any) -> Any:
+        """As `over_lanes`."""
+        raise NotImplementedError
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For `compiling_with`."""
+
+
 @pytree
 class Task:
     objective: Objective
@@ -67,9 +83,18 @@ class Task:
     def values(self) -> int:
         """Roughly how many numbers the cost keeps in memory, for one lane."""
         values = effort(self.objective.step_cost.program).values
+        if self.on_host:
+            return 0  # each thread works in memory of its own
         if self.kernel is None or self.criteria.converges or self.objective.cost.result[1]:
             return values  # the certificate and the metrics are XLA's
         return self.kernel.values(values)
+
+    @property
+    def on_host(self) -> HostKernel | None:
+        return self.kernel if isinstance(self.kernel, HostKernel) else None
+
+    def compiling(self) -> Any:
+        return compiling_with(self.on_host and self.on_host.call)
 
     @property
     def calls_out(self) -> bool:
@@ -101,6 +126,16 @@ class Task:
             lane.index,
         )
         return jnp.mean(costs, where=jnp.isfinite(costs))
+
+
+def over_lanes(function: Callable[[Any, Any], Any], shared: tuple[Any, Any], own: Any) -> Any:
+    """`function(shared, own)`, compiled. `shared` begins with a task, and `own` has a lane axis."""
+    if shared[0].on_host and not is_traced((shared, own)):
+        return shared[0].on_host.run(function, shared, own)
+    return _called(function, shared, own)
+
+
+_called = compiled(lambda function, *args: function(*args), 1)
 
 
 def stage_solver(

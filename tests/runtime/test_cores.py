@@ -1,4 +1,4 @@
-"""Sweeps that a CPU's threads share, with lanes that are vmapped or sequential."""
+"""Sweeps that a CPU's threads share: as batches under XLA, or as blocks of a SIMD kernel."""
 
 import threading
 
@@ -21,25 +21,24 @@ H, y = regression()
 
 @pytest.fixture
 def batches(monkeypatch, tune):
-    """Gives three cores to any sweep, and notes each batch's thread, size and manner."""
+    """Gives three cores to any sweep, and notes each batch's thread and size."""
     seen, advance = set(), Executor.advance
 
     def noted(self, batch, *limits):
         helped = threading.current_thread() is not threading.main_thread()
-        seen.add((helped, len(batch.rows), self.sequential))
+        seen.add((helped, len(batch.rows)))
         return advance(self, batch, *limits)
 
     monkeypatch.setattr(Executor, "advance", noted)
-    tune(cores=3, thread_operations=1, batches_per_thread=1)
+    tune(cores=3, thread_operations=1, simd_thread_operations=0)
     return seen
 
 
-@pytest.fixture(params=[False, True], ids=["vmapped", "sequential"])
-def sequential(request, tune, batches):
-    least = 0 if request.param else np.inf
-    tune(sequential_operations=least, sequential_reuse=0, sequential_lanes=0)
-    yield request.param
-    assert (True, 3, request.param) in batches
+@pytest.fixture(params=["xla", "lanes", "rows"])
+def shared_out(request, tune, batches):
+    tune(**{"simd_bytes": 0} if request.param == "xla" else {"simd_slots": request.param})
+    yield
+    assert ((True, 3) if request.param == "xla" else (False, 8)) in batches
 
 
 def held_out(params):
@@ -55,7 +54,7 @@ def study(**options):
     return jaxgd.sweep(network_cost, network_start, H, y, over=over, **TRAINING, **options)
 
 
-def test_every_lane_equals_its_single_run(sequential):
+def test_every_lane_equals_its_single_run(shared_out):
     runs, pruned = study(), study(prune=True)
     for lane in runs:
         alone = jaxgd.minimize(network_cost, network_start, H, y, **lane.settings, **TRAINING)
@@ -67,7 +66,7 @@ def test_every_lane_equals_its_single_run(sequential):
         assert lane.score == pytest.approx(float(held_out(lane.params)), rel=1e-5)
 
 
-def test_chunks_and_kills_change_no_bit(sequential, tmp_path):
+def test_chunks_and_kills_change_no_bit(shared_out, tmp_path):
     expected = study(prune=True)
     runs, folders = saving.folders_left_by_kills(
         lambda **options: study(prune=True, **options), tmp_path, 101
@@ -77,7 +76,7 @@ def test_chunks_and_kills_change_no_bit(sequential, tmp_path):
         assert identical(study(prune=True, checkpoint=folder), expected)
 
 
-def test_ctrl_c_leaves_the_lanes_at_one_step(sequential):
+def test_ctrl_c_leaves_the_lanes_at_one_step(shared_out):
     stop = saving.after_each_chunk(saving.press_ctrl_c)
     with saving.chunks_of(48), stop, pytest.raises(jaxgd.Interrupted) as caught:
         study()
@@ -96,7 +95,7 @@ def ledge(w):
         (ledge, {"NON_FINITE", "MAX_STEPS"}),
     ],
 )
-def test_each_lane_gets_the_verdict_of_its_single_run(sequential, cost, verdicts):
+def test_each_lane_gets_the_verdict_of_its_single_run(shared_out, cost, verdicts):
     rates, start = [1e-5, 0.002, 0.005, 0.01, 0.03, 0.1, 0.4, 9], np.zeros(2)
     runs = jaxgd.sweep(cost, start, learning_rate=rates, max_steps=2000)
     assert {Status(status).name for status in runs.status} == verdicts
@@ -106,12 +105,13 @@ def test_each_lane_gets_the_verdict_of_its_single_run(sequential, cost, verdicts
         np.testing.assert_allclose(lane.history.cost, alone.history.cost, rtol=1e-3)
 
 
-def test_threads_keep_the_settings_of_the_caller(batches):
+def test_threads_keep_the_settings_of_the_caller(batches, tune):
+    tune(simd_bytes=0)
     rates = np.geomspace(1e-12, 1e-10, 9)
     with jax.enable_x64(True):
         runs = jaxgd.sweep(lambda w: 3 * w, 1.0, learning_rate=rates, steps=10)
     np.testing.assert_allclose(1 - runs.params, 30 * rates, rtol=1e-3)
-    assert batches == {(True, 3, False)}
+    assert batches == {(True, 3)}
 
 
 def test_a_cost_that_calls_python_stays_on_one_thread(batches):
@@ -122,4 +122,4 @@ def test_a_cost_that_calls_python_stays_on_one_thread(batches):
     rates = np.geomspace(0.01, 0.1, 9)
     runs = jaxgd.sweep(cost, 0.0, learning_rate=rates, steps=10)
     np.testing.assert_allclose(runs.params, -30 * rates, rtol=1e-5)
-    assert batches == {(False, 9, False)}
+    assert batches == {(False, 9)}

@@ -12,7 +12,7 @@ import pytest
 
 import jaxgd
 from tests.examples import X, Y, line
-from tests.saving import after_each_chunk, press_ctrl_c
+from tests.saving import after_each_chunk, chunks_of, press_ctrl_c
 
 SCRIPT = """
 import jaxgd, optax
@@ -57,7 +57,7 @@ def test_an_interrupted_sweep_continues_to_the_same_end():
     def sweep(start, steps):
         return jaxgd.sweep(line, start, X, Y, learning_rate=[0.001, 0.002], steps=steps)
 
-    with after_each_chunk(press_ctrl_c), pytest.raises(jaxgd.Interrupted) as caught:
+    with chunks_of(256), after_each_chunk(press_ctrl_c), pytest.raises(jaxgd.Interrupted) as caught:
         sweep((0, 0), 1000)
     so_far = caught.value.result
     assert 0 < so_far.steps[0] < 1000

@@ -252,7 +252,7 @@ def four(elements):
 @settings(max_examples=2 * settings().max_examples)
 def test_no_origin_or_unit_makes_a_wrong_point_converged(dtype, seed, shifts, scales, dead):
     X, y = regression(40, 4, seed)
-    alive, scale = 1.0 * (~dead | (np.arange(4) == 0)), 10**scales
+    alive, scale = 1.0 * (~dead | (np.arange(4) == 0)), (10**scales).astype(dtype)
     shift = (10**shifts / scale).astype(dtype).astype(float)
     best = np.zeros(4)
     for _ in range(300):  # iteratively reweighted least squares

@@ -109,19 +109,33 @@ def _identity(atom: Any) -> Hashable:
     return id(atom)
 
 
-def part(jaxpr: Jaxpr, inputs: Sequence[Var], outputs: Sequence[Any]) -> Jaxpr:
+def needed(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Any]) -> list[Any]:
     """The operations that lead from `inputs` to `outputs`."""
     given = set(inputs)
-    wanted, eqns = set(variables(outputs)) - given, []
-    for eqn in reversed(jaxpr.eqns):
+    wanted, kept = set(variables(outputs)) - given, []
+    for eqn in reversed(eqns):
         if not wanted.isdisjoint(eqn.outvars):
             wanted |= set(variables(eqn.invars)) - given
-            eqns.append(eqn)
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def unsliced(scan: JaxprEqn) -> tuple[int, int]:
+    """How many operands a scan passes whole to its body, and how many of those it carries."""
+    body = scan.params["jaxpr"].jaxpr
+
+    def whole(outside: Any, inside: Any) -> int:
+        return sum(shape(a) == shape(b) for a, b in zip(outside, inside, strict=True))
+
+    return whole(scan.invars, body.invars), whole(scan.outvars, body.outvars)
+
+
+def part(jaxpr: Jaxpr, inputs: Sequence[Var], outputs: Sequence[Any]) -> Jaxpr:
     return jaxpr.replace(
         constvars=[],
         invars=list(inputs),
         outvars=list(outputs),
-        eqns=eqns[::-1],
+        eqns=needed(jaxpr.eqns, inputs, outputs),
         debug_info=jaxpr.debug_info.with_unknown_names(),
     )
 

@@ -77,6 +77,17 @@ def is_piecewise(program: Program, parameters: range) -> bool:
     return any(found)
 
 
+@functools.lru_cache(maxsize=512)
+def length(jaxpr: Jaxpr) -> int:
+    """How many equations one evaluation goes through."""
+    nested = ((eqn, inner) for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params))
+    return len(jaxpr.eqns) + sum(_trips(eqn) * length(inner) for eqn, inner in nested)
+
+
+def _trips(eqn: JaxprEqn) -> int:
+    return {"scan": eqn.params.get("length", 1), "while": _UNKNOWN_TRIPS}.get(eqn.primitive.name, 1)
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """All of them, those of nested jaxprs included."""
     for eqn in jaxpr.eqns:
@@ -100,12 +111,10 @@ def effort(program: Program) -> Effort:
 def _effort(jaxpr: Jaxpr) -> Effort:
     operations = values = 0
     for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
         inner = [_effort(called) for called in jaxprs_in_params(eqn.params)]
         if inner:
-            trips = {"scan": eqn.params.get("length", 1), "while": _UNKNOWN_TRIPS}.get(name, 1)
-            operations += trips * sum(part.operations for part in inner)
-            values += trips * sum(part.values for part in inner)
+            operations += _trips(eqn) * sum(part.operations for part in inner)
+            values += _trips(eqn) * sum(part.values for part in inner)
             continue
         made = sum(map(count, eqn.outvars))
         read = max(map(count, eqn.invars), default=0)

@@ -16,8 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxgd.core.tracing.graphs import UnsupportedError, count, is_vector
 
-GPU_DTYPES = frozenset(map(np.dtype, (np.float32, np.int32, np.bool_)))
-DTYPES = GPU_DTYPES | {np.dtype(np.float64), np.dtype(np.int64)}
+DTYPES = frozenset(map(np.dtype, (np.float32, np.int32, np.bool_)))
 _SMALL = 0.25  # the series serve below this size
 
 
@@ -83,8 +82,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": lax.bitwise_not,
     "is_finite": lambda x: abs(x) < math.inf,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
-}
-_APPROXIMATE: dict[str, Callable[..., Any]] = {
     "log": lambda x: _log(x, x - 1),
     "log1p": lambda x: _log(1 + x, x),
     "expm1": _expm1,
@@ -93,7 +90,6 @@ _APPROXIMATE: dict[str, Callable[..., Any]] = {
     # A division may branch, which keeps a tile's elements from overlapping.
     "logistic": lambda x: lax.square(lax.rsqrt(1 + lax.exp(-x))),
 }
-_FUNCTIONS |= _APPROXIMATE
 _RESHAPES = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "stop_gradient"}
 )
@@ -109,7 +105,7 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
     )
 
 
-def apply(eqn: JaxprEqn, operands: Sequence[Any], native: bool = False) -> Any:
+def apply(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
     """An elementwise operation on tiles of one shape. A scalar stands for a tile that it fills."""
     name = eqn.primitive.name
     if name in _RESHAPES:
@@ -122,9 +118,7 @@ def apply(eqn: JaxprEqn, operands: Sequence[Any], native: bool = False) -> Any:
         return _integer_pow(operands[0], eqn.params["y"])
     if name == "pow" and isinstance(power := eqn.invars[1], Literal) and power.val % 1 == 0:
         return _integer_pow(operands[0], int(power.val))
-    if native and name == "log1p":  # a CPU overlaps elements only while the work on each is short
-        operands = lax.optimization_barrier(operands)
-    return (getattr(lax, name) if native and name in _APPROXIMATE else _FUNCTIONS[name])(*operands)
+    return _FUNCTIONS[name](*operands)
 
 
 def filled(value: Any, shape: tuple[int, ...]) -> Any:
@@ -135,12 +129,8 @@ def evaluate(
     jaxpr: Jaxpr,
     inputs: Sequence[Any],
     other: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
-    native: bool = False,
 ) -> list[Any]:
-    """Runs a jaxpr that has no calls. `other` does the operations that are not elementwise.
-
-    `native` is for XLA, whose own functions are accurate.
-    """
+    """Runs a jaxpr that has no calls. `other` does the operations that are not elementwise."""
     values = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: Any) -> Any:
@@ -152,6 +142,6 @@ def evaluate(
 
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
-        results = [apply(eqn, operands, native)] if is_elementwise(eqn) else other(eqn, operands)
+        results = [apply(eqn, operands)] if is_elementwise(eqn) else other(eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]

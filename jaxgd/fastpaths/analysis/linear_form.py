@@ -30,12 +30,10 @@ class Row:
     jaxpr: Jaxpr
     learned: tuple[int, ...]  # the scalars that depend on the parameters
 
-    def __call__(
-        self, z: Any, columns: Sequence[Any], scalars: Sequence[Any], native: bool = False
-    ) -> list[Any]:
+    def __call__(self, z: Any, columns: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
         """The derivative in z, the loss, and the derivative in each learned scalar."""
         # A scalar's derivative is linear in sums over the rows, so each row has a share in it.
-        return evaluate(self.jaxpr, [z, *columns, *scalars], lambda _, summands: summands, native)
+        return evaluate(self.jaxpr, [z, *columns, *scalars], lambda _, summands: summands)
 
     @functools.cached_property
     def lossless(self) -> "Row":
@@ -113,7 +111,7 @@ def recognise(program: Program, parameters: range, settings: int) -> LinearForm:
     if not predicted.isdisjoint(scalars) or any(dtype(v) not in DTYPES for v in taken):
         raise UnsupportedError("the rows take a value that a kernel cannot")
     moving = [i for i, v in enumerate(scalars) if v in learned and dtype(v).kind == "f"]
-    if any(dtype(v) != dtype(z) for v in (X, w, total, *(scalars[i] for i in moving))):
+    if any(dtype(v) != dtype(z) for v in (X, w, total)):
         raise UnsupportedError("the rows are not all in one precision")
     row = _row(part(rows, [z, *columns, *scalars], [losses]), len(columns), tuple(moving))
 
@@ -139,7 +137,7 @@ def _product(eqn: JaxprEqn, learned: set[Var], data: set[Var]) -> tuple[Any, Any
     if eqn.primitive.name != "dot_general" or not all(isinstance(v, Var) for v in eqn.invars):
         return None
     summed, batched = eqn.params["dimension_numbers"]
-    if batched[0] or dtype(eqn.outvars[0]) not in (np.float32, np.float64):
+    if batched[0] or dtype(eqn.outvars[0]) != np.float32:
         return None
     for X, w, axes in zip(eqn.invars, eqn.invars[::-1], summed, strict=True):
         if X in data and w in learned and tuple(axes) == (1,) and shape(X)[1:] == (count(w),):

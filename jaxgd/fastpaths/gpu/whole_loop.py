@@ -19,7 +19,7 @@ from jaxgd.core.tracing import graphs
 from jaxgd.core.tracing.graphs import UnsupportedError, count, is_vector, part, shape
 from jaxgd.core.tracing.jaxprs import CALLS
 from jaxgd.core.vectors import shapes
-from jaxgd.fastpaths.analysis.elementwise import GPU_DTYPES, evaluate, is_elementwise
+from jaxgd.fastpaths.analysis.elementwise import DTYPES, evaluate, is_elementwise
 from jaxgd.fastpaths.gpu import mosaic, vectors
 from jaxgd.fastpaths.gpu.mosaic import THREADS, padded, restored, round_up, storable
 
@@ -86,7 +86,7 @@ def _only_spreads(eqn: Any) -> bool:
 def _check(step: Jaxpr) -> None:
     matrices = [variable for variable in step.invars if not is_vector(variable)]
     atoms: list[Any] = [*step.invars, *(v for eqn in step.eqns for v in eqn.outvars)]
-    if any(getattr(atom.aval, "dtype", None) not in GPU_DTYPES for atom in atoms):
+    if any(getattr(atom.aval, "dtype", None) not in DTYPES for atom in atoms):
         raise UnsupportedError("a dtype other than float32, int32 and bool")
     if any(len(shape(matrix)) != 2 or not count(matrix) for matrix in matrices):
         raise UnsupportedError("an array that is neither a vector nor a matrix")

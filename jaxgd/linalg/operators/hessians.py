@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from jaxgd.core.backend import Operator
+from jaxgd.core.backend import Array, Operator, namespace, or_zero
 from jaxgd.core.precision import lenient
 from jaxgd.core.vectors import norm, random_like
 
@@ -32,11 +32,25 @@ def _difference(gradient: Operator, w: jax.Array, v: jax.Array) -> jax.Array:
     return (gradient(w + h * v) - gradient(w - h * v)) / (2 * h)
 
 
+def extreme_eigenvalues(operator: Operator, like: jax.Array) -> tuple[Array, Array]:
+    """The lowest and the highest, in constant memory."""
+    return ritz_extremes(lanczos(operator, like))
+
+
 @lenient()
-def extreme_eigenvalues(
-    operator: Operator, like: jax.Array, most: Any = None
-) -> tuple[jax.Array, jax.Array]:
-    """The lowest and highest eigenvalues, by Lanczos's method in constant memory.
+def ritz_extremes(bands: Array) -> tuple[Array, Array]:
+    """Of the tridiagonal matrix from `lanczos`."""
+    xp, (diagonal, coupling) = namespace(bands), or_zero(bands)
+    eigenvalues = xp.linalg.eigvalsh(
+        xp.diag(diagonal) + xp.diag(coupling[1:], 1) + xp.diag(coupling[1:], -1)
+    )
+    eigenvalues = xp.where(xp.isfinite(bands).all(), eigenvalues, xp.nan)
+    return eigenvalues[0], eigenvalues[-1]
+
+
+@lenient()
+def lanczos(operator: Operator, like: jax.Array, most: Any = None) -> jax.Array:
+    """The diagonal and the couplings of a tridiagonal matrix, whose extreme eigenvalues are near.
 
     With `most`, which may be traced, it takes no more products than that. Both bounds are then
     looser, and zero lies between them.
@@ -56,7 +70,4 @@ def extreme_eigenvalues(
     empty = jnp.zeros(length, like.dtype)
     first = random_like(like, 0), jnp.zeros_like(like), empty, empty
     count = length if most is None else jnp.minimum(most, length)
-    *_, diagonal, coupling = lax.fori_loop(0, count, extend, first)
-    tridiagonal = jnp.diag(diagonal) + jnp.diag(coupling[1:], 1) + jnp.diag(coupling[1:], -1)
-    eigenvalues = jnp.linalg.eigvalsh(tridiagonal)
-    return eigenvalues[0], eigenvalues[-1]
+    return jnp.stack(lax.fori_loop(0, count, extend, first)[2:])

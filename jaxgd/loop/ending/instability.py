@@ -22,7 +22,7 @@ from jaxgd.problem.data.base import Inputs
 from jaxgd.verdicts.divergence import FAR, VERY_FAR, Trend
 from jaxgd.verdicts.status import Criteria
 
-_ROUNDS = 9  # of 2, 4, 8, ... steps
+ROUNDS = np.int32(9)  # of 2, 4, 8, ... steps
 _SETTLING = 6  # rounds, in which noise or momentum may hide a trend
 
 
@@ -45,11 +45,15 @@ def is_suspect(criteria: Criteria, trend: Trend, cost: Array) -> Array:
     return (trend.growth(cost) > 16 * criteria.eps) | (rebound & (not criteria.noisy))
 
 
-def review(task: Task, lanes: tuple[Iterate, Inputs, Array], position: Any) -> Array:
-    """Whether each lane of a mask diverges if it goes on from `position`, the last step's."""
+def review(shared: Any, lanes: tuple[Iterate, Inputs, Array]) -> tuple[Array, Array]:
+    """Whether each lane of a mask diverges if it goes on, and the cost that it then reaches.
 
-    def one(lane: Any) -> Array:
-        return lax.cond(lane[2], lambda: _blows_up(task, position, *lane), lambda: np.False_)
+    `shared` is the task, and then the position of its last step and the most rounds to take.
+    """
+
+    def one(lane: Any) -> tuple[Array, Array]:
+        unseen = np.False_, lane[0].trend.first
+        return lax.cond(lane[2], lambda: _blows_up(shared[0], *shared[1], *lane), lambda: unseen)
 
     return lax.map(one, lanes)
 
@@ -63,7 +67,9 @@ class _Extension(NamedTuple):
     sound: Array  # it has neither blown up nor left the cost's domain
 
 
-def _blows_up(task: Task, position: Any, start: Iterate, lane: Inputs, wanted: Array) -> Array:
+def _blows_up(
+    task: Task, position: Any, rounds: Any, start: Iterate, lane: Inputs, wanted: Array
+) -> tuple[Array, Array]:
     data, _ = task.data.for_lanes(jax.tree.map(lambda leaf: leaf[None], lane))
     task, trend = dataclasses.replace(task, data=data, kernel=None), start.trend
     start, noisy = Iterate(*start[:3]), task.criteria.noisy
@@ -95,12 +101,12 @@ def _blows_up(task: Task, position: Any, start: Iterate, lane: Inputs, wanted: A
         slope = (cost - before) / (2 << count)
         streak = jnp.where(slope > jnp.maximum(last_slope, 0), streak + 1, 0)
         rising = (streak > 0) | ((cost > raised) & ((count < _SETTLING - 1) | (slope > 0)))
-        return count + 1, trial, cost, slope, streak, rising & trial.sound & (count + 1 < _ROUNDS)
+        return count + 1, trial, cost, slope, streak, rising & trial.sound & (count + 1 < rounds)
 
     zero, still = jnp.zeros_like(length), jnp.zeros_like(flatten(start.params))
     trial = _Extension(start, data.cursor(*position), position[0], zero, still, jnp.bool_(True))
     first = 0, trial, end, jnp.zeros_like(end), 0, wanted  # under vmap, both branches run
     count, trial, cost, _, streak, _ = lax.while_loop(lambda state: state[-1], one_round, first)
     # Weight decay can also raise the cost ever faster, but only overshooting swings to and fro.
-    steady = (count == _ROUNDS) & (streak >= (_ROUNDS - 1 if noisy else 4))
-    return blown(cost, trial.now.params) | (steady & (trial.swing < 0) & (cost > trend.first))
+    steady = (count == ROUNDS) & (streak >= (ROUNDS - 1 if noisy else 4))
+    return blown(cost, trial.now.params) | (steady & (trial.swing < 0) & (cost > trend.first)), cost

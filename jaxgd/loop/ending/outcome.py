@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxgd.core.backend import Array, compiled, map_each, xp
+from jaxgd.core.backend import Array, bound, xp
 from jaxgd.core.pytrees import pytree
 from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.vectors import map_rows, real_dtype, size
-from jaxgd.linalg.operators.hessians import extreme_eigenvalues, hessian_operator
+from jaxgd.linalg.operators.hessians import hessian_operator, lanczos, ritz_extremes
 from jaxgd.loop.ending import instability
 from jaxgd.loop.state import Lanes
-from jaxgd.loop.task import Task
+from jaxgd.loop.task import Task, over_lanes
 from jaxgd.verdicts.stall import radius
 from jaxgd.verdicts.status import Status, healthy
 
@@ -59,7 +59,7 @@ class Outcome:
         return dataclasses.replace(self, status=status, past=past)
 
 
-def conclude(task: Task, lanes: Lanes, evaluate: bool = True, sequential: bool = False) -> Any:
+def conclude(task: Task, lanes: Lanes, evaluate: bool = True) -> Any:
     """The outcome, a noisy run's final values, and the lanes that `instability.review` must see.
 
     Without `evaluate`, what would take another pass over some data is NaN.
@@ -68,7 +68,9 @@ def conclude(task: Task, lanes: Lanes, evaluate: bool = True, sequential: bool =
     reported, first, found = best or now, now.trend.first, {}
     if criteria.noisy or criteria.has_exact_limit or task.objective.score:
         seen = best and best.params, now.params, lanes.inputs, now.step
-        found = _final_values(task, seen, evaluate, sequential)
+        found = over_lanes(bound(_values, evaluate), (task, None), seen)
+    if criteria.has_exact_limit and task.on_host:  # whose kernels have no eigenvalue routine
+        found["curvature"] = _highest_eigenvalues(found["curvature"])
     cost = found["final"]["cost"] if "final" in found else now.cost
     last = found.get("comparable", cost if criteria.noisy else now.cost)  # with the first
     broken = ~xp.isfinite(last if criteria.skips_bad_batches else cost) & evaluate
@@ -106,7 +108,14 @@ def conclude(task: Task, lanes: Lanes, evaluate: bool = True, sequential: bool =
     return outcome.diverging(evident), found["final"] if criteria.noisy else {}, suspect
 
 
-def _values(task: Task, lanes: Any, evaluate: bool, sequential: bool) -> dict[str, Any]:
+def _highest_eigenvalues(bands: np.ndarray) -> np.ndarray:
+    """Found once for each run of lanes that have the same."""
+    is_new = np.r_[True, (bands[1:] != bands[:-1]).any((1, 2))]
+    return np.array([ritz_extremes(own)[1] for own in bands[is_new]])[is_new.cumsum() - 1]
+
+
+def _values(evaluate: bool, shared: Any, lanes: Any) -> dict[str, Any]:
+    task = shared[0]
     objective, criteria, stops_early = task.objective, task.criteria, lanes[0] is not None
 
     def one(seen: Any) -> dict[str, Any]:
@@ -124,13 +133,9 @@ def _values(task: Task, lanes: Any, evaluate: bool, sequential: bool) -> dict[st
             zero = jnp.zeros(size(params), real_dtype(params))
             hessian = hessian_operator(lambda w: task.cost(lane).gradient(w, params), zero)
             most = 4 + (task.schedule.last - task.schedule.checks[0]) // 16
-            found["curvature"] = extreme_eigenvalues(hessian, zero, most)[1]
+            bands = lanczos(hessian, zero, most)
+            found["curvature"] = bands if task.on_host else ritz_extremes(bands)[1]
         return found
 
-    if sequential:
-        return map_each(one, lanes)
     evaluated = [objective.score] + [objective.cost] * (criteria.noisy or stops_early)
     return map_rows(one, lanes, sum(effort(f.program).values for f in evaluated if f))
-
-
-_final_values = compiled(_values, 2, 3)

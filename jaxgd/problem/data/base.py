@@ -67,11 +67,6 @@ class Data:
         """The memory that each lane adds."""
         return 0
 
-    @property
-    def shuffles(self) -> int:
-        """How many orders of the rows each batch of lanes computes."""
-        return 0
-
 
 @pytree
 class PerLane(Data):

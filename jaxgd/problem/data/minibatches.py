@@ -107,12 +107,8 @@ class Minibatches(Data):
         if len(self.seeds) == 1:
             return 0
         # Each device shuffles for all the lanes of a pool.
-        orders = 4 * self._epochs * self.rows * min(devices, self.shuffles)
+        orders = 4 * self._epochs * self.rows * min(devices, len(self.seeds)) * (not self.replace)
         return orders + sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.step_shapes()))
-
-    @property
-    def shuffles(self) -> int:
-        return 0 if self.replace else len(self.seeds)
 
     @property
     def _epochs(self) -> int:
@@ -134,13 +130,32 @@ class Minibatches(Data):
         return jax.tree.map(gather, self.arrays)
 
 
-def _orders(seeds: Array, first: Array, epochs: int, rows: int) -> Array:
-    def shuffle(seed: Array, epoch: Array) -> Array:
-        key = derived_key(seed, SHUFFLE, epoch)
-        return jax.random.permutation(key, jnp.arange(rows, dtype=jnp.int32))
+def _shuffled(seeds: Array, first: Array, epochs: int, rows: int) -> Array:
+    """Each seed's epochs, end to end. The rows are sorted by random keys, as often as ties need."""
+    order: Any = None
+    for keys in _sort_keys(epochs, rows, seeds, first):
+        if isinstance(keys, jax.Array):
+            ranks = jnp.argsort(keys, stable=True).astype(np.int32)
+        else:  # NumPy sorts plain integers some twenty times as fast as XLA sorts pairs
+            pairs = keys.astype(np.uint64) << 32 | np.arange(rows, dtype=np.uint64)
+            ranks = np.sort(pairs).astype(np.int32)
+        order = ranks if order is None else xp.take_along_axis(order, ranks, -1)
+    return order.reshape(len(seeds), -1)
+
+
+def _draw_keys(epochs: int, rows: int, seeds: Array, first: Array) -> Array:
+    """Of shape (sorts, seeds, epochs, rows)."""
+    sorts = max(1, math.ceil(3 * math.log(rows) / math.log(2**32 - 1)))
+
+    def draw(key: Array, _: None) -> tuple[Array, Array]:
+        key, own = jax.random.split(key)
+        return key, jax.random.bits(own, (rows,), np.uint32)
+
+    def of_epoch(seed: Array, epoch: Array) -> Array:
+        return lax.scan(draw, derived_key(seed, SHUFFLE, epoch), length=sorts)[1]
 
     numbers = first + jnp.arange(epochs, dtype=jnp.int32)
-    return jax.vmap(jax.vmap(shuffle, (None, 0)), (0, None))(seeds, numbers).reshape(len(seeds), -1)
+    return jax.vmap(jax.vmap(of_epoch, (None, 0), 1), (0, None), 1)(seeds, numbers)
 
 
-_shuffled = compiled(_orders, 2, 3)
+_sort_keys = compiled(_draw_keys, 2)

@@ -39,6 +39,8 @@ class Layout:
 
     def device(self, inputs: Any) -> Any:
         """The one that runs these inputs, or None if there are several."""
+        if self.mesh is None and jax.device_count() == 1 and jax.default_backend() == "cpu":
+            return jax.devices()[0]
         pinned = {device for a in _arrays(inputs) if a.committed for device in a.devices()}
         devices = set(self.mesh.devices.flat) if self.mesh else pinned
         device, *others = devices or jax.device_put(0).devices()

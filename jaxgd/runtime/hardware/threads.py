@@ -2,20 +2,11 @@
 
 import contextlib
 import contextvars
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-
-from jaxgd.core.tuning import tuning
-
-
-def cores() -> int:
-    """Those that this process may use, where the system tells."""
-    allowed = getattr(os, "sched_getaffinity", None)
-    return tuning().cores or (len(allowed(0)) if allowed else os.cpu_count() or 1)
 
 
 @contextlib.contextmanager

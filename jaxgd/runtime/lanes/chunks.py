@@ -20,9 +20,12 @@ def chunks(
     limits, task, layout = tuning(), executor.plan.task, executor.layout
     threads = min(threads_for(task, layout), len(batches)) if len(batches) > 1 else 1
     lanes = sum(len(batch.rows) for batch in batches)
-    reach = limits.first_chunk_operations * threads * layout.width / (lanes * task.operations)
+    work = lanes * (task.operations + limits.step_operations)
+    reach = limits.first_chunk_operations * threads * layout.width / work
+    if not task.on_host:  # XLA's overheads can far outweigh the operations
+        reach = min(reach, limits.first_chunk_steps)
     known = [steps for many, steps in executor.paces.items() if many >= lanes]
-    length = max(known, default=int(min(limits.first_chunk_steps, reach)))
+    length = max(known, default=int(reach))
     with side_by_side(threads) as spread:
         while steps := [batch.step for batch in batches if batch.is_due(until)]:
             length = min(max(length, limits.chunk_steps[0]), limits.chunk_steps[1])

@@ -9,14 +9,15 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxgd.core.backend import bound
 from jaxgd.core.tuning import tuning
 from jaxgd.core.vectors import size, take
-from jaxgd.loop.advance import advance, advance_and_certify, advance_sequentially
+from jaxgd.loop.advance import advance, advance_and_certify
 from jaxgd.loop.certification import certified
-from jaxgd.loop.ending.instability import review
+from jaxgd.loop.ending.instability import ROUNDS, review
 from jaxgd.loop.ending.outcome import Outcome, conclude
 from jaxgd.loop.state import Lanes, State, begin
-from jaxgd.loop.task import Plan, Task
+from jaxgd.loop.task import Plan, Task, over_lanes
 from jaxgd.runtime.hardware.devices import BY_LANE, WHOLE, Layout
 from jaxgd.runtime.hardware.processes import fetch
 from jaxgd.verdicts.status import CANDIDATE, RUNNING, Status
@@ -46,18 +47,21 @@ class Batch(NamedTuple):
 class Executor:
     """For one pool. It chooses by sizes alone, so that a run repeats bit for bit."""
 
-    def __init__(self, plan: Plan, rows: np.ndarray, layout: Layout, sequential: bool) -> None:
-        self.plan, self.layout, self.sequential = plan, layout, sequential
+    def __init__(self, plan: Plan, rows: np.ndarray, layout: Layout) -> None:
+        self.plan, self.layout = plan, layout
         data, inputs = plan.task.data.for_lanes(take(plan.inputs, rows))
         self.beginning = plan.start.of_lanes(rows), inputs, plan.position(plan.first_step)
         self.task = layout.keep(dataclasses.replace(plan.task, data=data), plan.call.cache)
-        costly = layout.mesh is None and plan.task.operations >= tuning().host_operations
-        self.on_host = costly and len(rows) * size(plan.start.like) <= tuning().host_parameters
-        small = size(plan.start.like) <= tuning().host_certificate_parameters
-        self.certifies_on_host = self.on_host and small
+        limits, parameters, kernel = tuning(), size(plan.start.like), bool(plan.task.on_host)
+        costly = layout.mesh is None and plan.task.operations >= limits.host_operations
+        costly &= len(rows) * parameters <= limits.host_parameters
+        self.on_host, few = costly or kernel, kernel and len(rows) <= limits.host_certificate_lanes
+        self.certifies_on_host = (
+            costly or few
+        ) and parameters <= limits.host_certificate_parameters
         schedule = plan.task.schedule
-        few_stops = schedule.every_step or len(schedule.recorded) <= tuning().host_stops
-        self.checks_on_host = self.on_host and few_stops and not sequential
+        few_stops = schedule.every_step or len(schedule.recorded) <= limits.host_stops
+        self.checks_on_host = self.on_host and few_stops
         # For a number of lanes, how many steps last filled a chunk. Fewer lanes are no slower.
         self.paces: dict[int, int] = {}
 
@@ -68,12 +72,7 @@ class Executor:
     def advance(self, batch: Batch, until: int, fewest: int) -> Batch:
         """It may stop sooner, for a certificate."""
         state = self._advance(self.task, batch.state, until, fewest)
-        # Most minima need no probes, and the rest compiles sooner without them.
-        for probes in (self.certifies_on_host, True) if self.task.criteria.converges else ():
-            if not (fetch(state.lanes.status) == CANDIDATE).any():
-                break
-            state = state._replace(lanes=self._certified(state.lanes, probes))
-        return Batch.of(batch.rows, state)
+        return Batch.of(batch.rows, state._replace(lanes=self._decided(state.lanes)))
 
     def halted(self, batch: Batch) -> State:
         """Ends the lanes that are still running where they are, as if their budget had run out."""
@@ -89,35 +88,48 @@ class Executor:
     def conclude(self, lanes: Lanes, evaluate: bool) -> tuple[Outcome, dict[str, Any]]:
         """With the final values. Only the parameters and the state are left on the devices."""
         lanes = lanes._replace(current=None, history=None)
-        function = _bound(conclude, evaluate=evaluate, sequential=self.sequential)
+        function = bound(conclude, evaluate=evaluate)
         outcome, *rest = self._call(function, (WHOLE, BY_LANE), BY_LANE, self.task, lanes)
         large = {"params": outcome.params, "state": outcome.state}
         small, final, suspect = fetch((dataclasses.replace(outcome, params=0, state=0), *rest))
         if suspect.any():
             suspects = self.layout.put((lanes.checked, lanes.inputs, suspect), BY_LANE)
-            program = _program(review, self.layout, (WHOLE, BY_LANE, WHOLE), BY_LANE)
-            end = self.layout.put(self.plan.position(self.plan.last_step))
-            small = small.diverging(fetch(program(self.task, suspects, end)))
+            shared = self.task, self.layout.put((self.plan.position(self.plan.last_step), ROUNDS))
+            program = _program(review, self.layout, (WHOLE, BY_LANE), BY_LANE)
+            program = functools.partial(over_lanes, review) if self.task.on_host else program
+            small = small.diverging(fetch(program(shared, suspects)[0]))
         return dataclasses.replace(small, **large), final
 
     def _advance(self, task: Task, state: State, until: Any, fewest: int) -> State:
         # A device goes on whatever becomes of its own lanes, to keep time with the others.
         limits = np.int32(until), np.int32(-1 if self.layout.spread else fewest)
+        if kernel := task.on_host:
+            # Where a run is halted, a candidate is not certified.
+            with task.compiling():
+                return kernel.advance(
+                    task, state, until, self._decided if task is self.task else None
+                )
         if self.checks_on_host:
             return advance(task, state, *limits)
         in_loop = self.layout.spread or tuning().certify_in_loop
         function = advance_and_certify if in_loop else advance
-        if self.sequential and len(state.lanes.status) > 1:
-            function = advance_sequentially
         if self.layout.mesh is not None:
             state = State(*map(self.layout.put, state, _STATE))
         program = _program(function, self.layout, (WHOLE, _STATE, WHOLE, WHOLE), _STATE)
         return program(task, state, *limits)
 
+    def _decided(self, lanes: Lanes) -> Lanes:
+        # Most minima need no probes, and the rest compiles sooner without them.
+        for probes in (self.certifies_on_host, True) if self.task.criteria.converges else ():
+            if not (fetch(lanes.status) == CANDIDATE).any():
+                break
+            lanes = self._certified(lanes, probes)
+        return lanes
+
     def _certified(self, lanes: Lanes, probes: bool) -> Lanes:
         checked = lanes.checked._replace(state=None, compensation=None, trend=None)
         bare = lanes._replace(current=None, checked=checked, history=None)
-        task, function = self.task.for_certificates, _bound(certified, probes=probes)
+        task, function = self.task.for_certificates, bound(certified, probes=probes)
         if self.certifies_on_host:
             status, monitor = function(task, fetch(bare))
         else:
@@ -129,12 +141,10 @@ class Executor:
     def _call(self, function: Callable[..., Any], specs: Any, result: Any, *args: Any) -> Any:
         """The first argument is on the devices already."""
         if self.on_host:
-            return function(args[0], *fetch(args[1:]))
+            with self.task.compiling():
+                return function(args[0], *fetch(args[1:]))
         placed = map(self.layout.put, args[1:], specs[1:])
         return _program(function, self.layout, specs, result)(args[0], *placed)
-
-
-_bound = functools.cache(functools.partial)  # the same object each time, so it compiles once
 
 
 @functools.cache

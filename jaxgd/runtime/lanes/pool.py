@@ -18,7 +18,7 @@ from jaxgd.runtime.hardware.processes import fetch
 from jaxgd.runtime.hardware.threads import side_by_side
 from jaxgd.runtime.lanes.chunks import chunks
 from jaxgd.runtime.lanes.executor import Batch, Executor
-from jaxgd.runtime.lanes.sizes import cut, first_batches, smaller_batch, threads_for
+from jaxgd.runtime.lanes.sizes import cut, first_batch, smaller_batch, threads_for
 from jaxgd.verdicts.status import Status
 
 
@@ -27,7 +27,7 @@ class Pool:
         """`rows` are of the plan's lanes. Only a saved pool exceeds the `most` that fit."""
         self.plan, self.layout, self.group, self.rows, self.most = plan, layout, group, rows, most
         self.size, self.lanes = len(rows), plan.lanes[rows]
-        largest, self.sequential = first_batches(plan, layout, self.size)
+        largest = first_batch(plan, layout, self.size)
         self.largest = min(most, layout.width * math.ceil(largest / layout.width))
         self.live: list[Batch] = []
         self.parked: Any = None  # every lane, on the host, once any has left its batch
@@ -35,7 +35,7 @@ class Pool:
 
     @functools.cached_property
     def executor(self) -> Executor:
-        return Executor(self.plan, self.rows, self.layout, self.sequential)
+        return Executor(self.plan, self.rows, self.layout)
 
     def begin(self) -> None:
         if not self.begun:
@@ -98,6 +98,9 @@ class Pool:
 
     def conclude(self, lanes: Lanes, rows: np.ndarray, evaluate: bool) -> tuple[Outcome, Any]:
         """The outcome and the final values of these `rows` of the `gathered` lanes."""
+        if self.plan.task.on_host:  # its kernels take any number of lanes
+            some = lanes if len(rows) == self.size else take(lanes._replace(history=None), rows)
+            return self.executor.conclude(some, evaluate)
         if self.parked is None:
             ending = self.executor.conclude(lanes, evaluate)
             return ending if len(rows) == self.size else take(fetch(ending), rows)
@@ -111,7 +114,7 @@ class Pool:
         return jax.tree.map(lambda *all: np.concatenate(all)[: len(rows)], *endings)
 
     def _smaller(self, size: int) -> int:
-        return 0 if self.sequential else smaller_batch(self.plan, self.layout.width, size)
+        return smaller_batch(self.plan, self.layout.width, size)
 
     def _shrink(self, i: int) -> None:
         """Replaces a batch by the smallest that holds its running lanes."""

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from jaxgd.core.tracing.jaxprs import effort
-from jaxgd.core.tuning import tuning
+from jaxgd.core.tuning import cores, tuning
 from jaxgd.loop.task import Plan, Task
 from jaxgd.runtime.hardware.devices import Layout
-from jaxgd.runtime.hardware.threads import cores
 
 
 def cut(lanes: np.ndarray, size: int) -> Iterator[np.ndarray]:
@@ -44,36 +43,25 @@ def threads_for(task: Task, layout: Layout) -> int:
     return cores() if layout.on_one_cpu and not task.calls_out else 1
 
 
-def first_batches(plan: Plan, layout: Layout, lanes: int) -> tuple[int, bool]:
-    """Their size, and whether each runs its lanes one after another."""
+def first_batch(plan: Plan, layout: Layout, lanes: int) -> int:
+    """The size of each of a pool's first batches."""
     task, limits = plan.task, tuning()
     most = lanes * plan.likely_steps * task.operations // limits.thread_operations
-    if lanes == 1 or most < 2 or not layout.on_one_cpu:
-        return lanes, False
-    threads = threads_for(task, layout)
-    operations = effort(task.objective.step_cost.program).operations
-    shared = _count((task.data.step_shapes(), task.objective.cost.constants))
-    cached = shared <= limits.cache_values
-    # A vmapped batch spares its lanes overheads and reads, but pushes them out of the cache.
-    sequential = operations >= max(limits.sequential_operations, limits.sequential_reuse * shared)
-    sequential |= cached and lanes / threads <= min(limits.sequential_lanes, operations**0.5 / 20)
-    if sequential:
-        count = lanes // (limits.lanes_per_shuffle * task.data.shuffles or 1)
-        count = threads * min(max(1, count // threads), limits.batches_per_thread)
-    elif cached:
-        held = max(limits.fewest_split_lanes, limits.batch_values // max(1, task.values))
-        count = threads * math.ceil(lanes / held / threads)
-    else:  # each batch reads the data anew, and without tiles XLA shares out the products itself
-        count = max(1, min(threads, lanes // limits.lanes_per_read)) if task.kernel else 1
-    size, vector = math.ceil(lanes / min(count, most)), limits.vector_lanes
-    if not sequential and size > 2 * vector:  # a ragged last vector costs more than its padding
+    if lanes == 1 or most < 2 or not layout.on_one_cpu or task.on_host:
+        return lanes
+    if _count((task.data.step_shapes(), task.objective.cost.constants)) > limits.cache_values:
+        return lanes  # each batch would read the data anew, and XLA shares out the products itself
+    threads, vector = threads_for(task, layout), limits.vector_lanes
+    held = max(limits.fewest_split_lanes, limits.batch_values // max(1, task.values))
+    size = math.ceil(lanes / min(threads * math.ceil(lanes / held / threads), most))
+    if size > 2 * vector:  # a ragged last vector costs more than its padding
         size = vector * math.ceil(size / vector)
-    return min(size, lanes), sequential
+    return min(size, lanes)
 
 
 def smaller_batch(plan: Plan, width: int, size: int) -> int:
     """The next size down, or zero if it would not pay for its compile."""
-    if (each := size // width) <= 1:
+    if (each := size // width) <= 1 or plan.task.on_host:
         return 0
     smaller = 2 ** ((each - 1).bit_length() - 1)
     smaller //= 2 if smaller > 0.75 * each else 1

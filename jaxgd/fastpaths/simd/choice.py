@@ -1,0 +1,69 @@
+"""Decides whether a plan gets a SIMD kernel, and what its slots hold.
+
+Only sizes decide, and never the number of cores, so that a result does not depend on that.
+"""
+
+import math
+
+import jax
+import numpy as np
+
+from jaxgd.core.tracing.jaxprs import length
+from jaxgd.core.tuning import tuning
+from jaxgd.core.vectors import real_dtype, size
+from jaxgd.fastpaths.analysis.linear_kernel import DeviceOf
+from jaxgd.fastpaths.simd.codegen.targets import on_this_machine
+from jaxgd.fastpaths.simd.compiler import Vectors
+from jaxgd.fastpaths.simd.running import Simd
+from jaxgd.loop.task import Plan
+
+_MOST_IN_XLA = 64  # lanes in a call
+
+
+def choose(plan: Plan, device_of: DeviceOf) -> Plan | None:
+    if not (vectors := vectors_for(plan, device_of)):
+        return None
+    ways, by_data = _ways(plan, vectors.width)
+    for holds in [tuning().simd_slots] if tuning().simd_slots else ways:
+        in_xla = min(plan.inputs.lanes, _MOST_IN_XLA)
+        kernel = Simd(vectors._replace(holds=holds), in_xla, by_data and holds == "lanes")
+        if kernel.takes(faster := plan.on_path("simd", kernel=kernel)):
+            return faster
+
+
+def vectors_for(plan: Plan, device_of: DeviceOf) -> Vectors | None:
+    """None where no kernel can run."""
+    task, limits = plan.task, tuning()
+    if not limits.simd_bytes or getattr(device_of(plan), "platform", None) != "cpu":
+        return None
+    if task.calls_out or length(task.objective.cost.program.jaxpr) > limits.simd_equations:
+        return None
+    if not jax.config.jax_disable_jit and (target := on_this_machine(limits.simd_target)):  # pyright: ignore
+        return Vectors(target, target.vector_bytes // real_dtype(plan.start.like).itemsize, "rows")
+
+
+def _ways(plan: Plan, width: int) -> tuple[list[str], bool]:
+    """What the slots could hold, the quickest first, and whether to group lanes by their data."""
+    task, limits, lanes = plan.task, tuning(), plan.inputs.lanes
+    batch = jax.tree.leaves(task.data.step_shapes())
+    arrays = [leaf.shape for leaf in (*batch, *task.objective.step_cost.constants)]
+    rows = max((shape[0] for shape in arrays if shape), default=1)
+    entries, operations = sum(map(math.prod, arrays)), task.operations
+    if lanes == 1:  # XLA shares out large products among the cores
+        is_wide = operations >= limits.simd_row_operations * rows
+        return [] if is_wide and operations >= limits.simd_operations else [
+            "rows",
+            "entries",
+        ], False
+
+    # Lanes whose data differ have to gather them, unless each block's lanes have the same.
+    counts = np.bincount(plan.inputs.index) if plan.inputs.index is not None else np.array([lanes])
+    padded = int((counts + -counts % width).sum())
+    gathering = lanes * (1 + limits.gather_operations * entries / operations)
+    if len(counts) > 1 and min(padded, gathering) > 2 * lanes:
+        return ["entries"], False
+    fills = rows >= limits.simd_rows * width and entries <= limits.simd_entries
+    crowded = size(plan.start.like) * width > limits.simd_parameters
+    by_rows = crowded or lanes < (3 * width if fills else width // 2)
+    ways = ["rows", "lanes", "entries"] if by_rows else ["lanes", "rows", "entries"]
+    return ways, len(counts) > 1 and padded < gathering

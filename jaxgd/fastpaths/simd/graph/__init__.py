@@ -1,0 +1,1 @@
+"""From a jaxpr to a graph of a few kinds of operation."""
