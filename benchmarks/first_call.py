@@ -14,7 +14,7 @@ import jaxgd
 from benchmarks.harness import timed
 from benchmarks.jobs.descent import by_optimistix, classification, compiled, logistic, squares
 
-RATES, REPEATS, TARGET = np.geomspace(0.01, 1, 64, dtype="f"), 5, 1.5
+RATES, REPEATS, TARGET = np.geomspace(0.01, 1, 64, dtype="f"), 3, 1.5
 CALLS = {  # the cost, its rate or rates, and the steps, or None to converge
     "steps=2000": (logistic, 0.01, 2000),
     "to convergence": (logistic, 1.0, None),

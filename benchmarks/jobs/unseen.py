@@ -155,6 +155,93 @@ def studies():
     )
 
 
+def further_studies():
+    def recurrent(params, sequences, y):
+        def cell(h, x):
+            return jnp.tanh(forward(params[:1], jnp.concatenate([h, x], 1), None)), None
+
+        h, _ = lax.scan(cell, jnp.zeros((len(y), 10), y.dtype), sequences.swapaxes(0, 1))
+        return jnp.mean((forward(params[1:], h, None)[:, 0] - y) ** 2)
+
+    start, data = layers(13, 10) + layers(10, 1), (normal(110, 12, 3), normal(110))
+    yield Study("recurrent network on 12 time steps", recurrent, start, data, optax.adam, 48, 150)
+
+    def attention(params, tokens, y):
+        q, k, v = (tokens @ weights for weights, _ in params[:3])
+        mixed = jax.nn.softmax(jnp.einsum("nid,njd->nij", q, k) / 3) @ v
+        return cross_entropy(forward(params[3:], (tokens + mixed).mean(1), None), y)
+
+    start, data = layers(9, 9, 9, 9, 3), (normal(700, 7, 9), RNG.integers(3, size=700))
+    yield Study("attention, batches of 40", attention, start, data, optax.adamw, 32, 200, 40)
+
+    def convolutional(params, images, y):
+        maps = jax.nn.relu(lax.conv(images, params[0], (2, 2), "SAME"))
+        return cross_entropy(forward(params[1], maps.reshape(len(y), -1), None), y)
+
+    start, data = (
+        (normal(6, 2, 3, 3) / 4, layers(150, 4)),
+        (normal(130, 2, 10, 10), RNG.integers(4, size=130)),
+    )
+    yield Study("convolutions of 10×10 images", convolutional, start, data, MOMENTUM, 24, 100)
+
+    def mixture(p, X):
+        z = (X[:, None] - p["means"]) * jnp.exp(-p["scales"])
+        densities = jax.nn.log_softmax(p["weights"]) - jnp.sum(z**2 / 2 + p["scales"], -1)
+        return -jax.nn.logsumexp(densities, 1).mean()
+
+    start = {"means": normal(4, 3), "scales": np.zeros((4, 3)), "weights": np.zeros(4)}
+    yield Study("mixture of 4 Gaussians", mixture, start, (normal(1234, 3),), optax.adam, 56, 250)
+
+    def epidemic(rates, cases):
+        def day(state, _):
+            infections = rates[0] * state[0] * state[1]
+            return (state[0] - infections, state[1] * (1 - rates[1]) + infections), infections
+
+        first = jnp.asarray(0.99, cases.dtype), jnp.asarray(0.01, cases.dtype)
+        return jnp.mean((lax.scan(day, first, length=len(cases))[1] - cases) ** 2)
+
+    data = (abs(normal(150)) / 100,)
+    yield Study(
+        "epidemic over 150 days", epidemic, np.array([0.3, 0.1]), data, optax.adam, 300, 500
+    )
+
+    def power_law(p, sizes, losses):
+        return optax.log_cosh(jnp.log(p[0] ** 2 + p[1] ** 2 * sizes ** -p[2]), losses).mean()
+
+    data = np.geomspace(1, 1e4, 83), normal(83) / 10
+    yield Study(
+        "power law on 83 points", power_law, np.array([1, 1, 0.3]), data, optax.lion, 500, 700
+    )
+
+    def autoencoder(params, X):
+        return jax.vmap(lambda x: jnp.sum((forward(params, x, jax.nn.elu) - x) ** 2))(X).mean()
+
+    start = layers(26, 11, 3, 11, 26)
+    yield Study(
+        "autoencoder 26-11-3-11-26", autoencoder, start, (normal(415, 26),), optax.nadam, 17, 300
+    )
+
+    def hinge(w, X, y):
+        return jnp.mean(jnp.maximum(0, 1 - y * (X @ w))) + 1e-3 * w @ w
+
+    data = normal(300, 450), np.sign(normal(300))
+    yield Study("hinge loss 300×450", hinge, np.zeros(450), data, optax.sgd, 70, 700)
+
+    def stress(points, distances):
+        apart = jnp.sqrt(jnp.sum((points[:, None] - points) ** 2, -1) + 1e-6)
+        return jnp.mean((apart - distances) ** 2)
+
+    yield Study(
+        "scaling of 57 points", stress, normal(57, 2), (abs(normal(57, 57)),), optax.adam, 40, 400
+    )
+
+    def batch_normed(params, X, y):
+        return cross_entropy(forward(params, X, lambda h: jax.nn.relu(jax.nn.standardize(h, 0))), y)
+
+    title, data = "network 10-30-3 with batch norm, 16 seeds", labelled(2000, 10, 3)
+    yield Study(title, batch_normed, layers(10, 30, 3), data, optax.sgd, 2, 500, 100, 16)
+
+
 def contestants(study, dtype):
     """The sweep, and the same by hand, on the same batches."""
 
@@ -209,3 +296,8 @@ def unseen():
 def unseen_in_float64():
     with jax.enable_x64(True):
         yield from (race(study, np.float64) for study in studies())
+
+
+@job("18", "cpu")
+def further():
+    return (race(study, np.float32) for study in further_studies())

@@ -52,6 +52,8 @@ class Tuning:
     batch_values: int = 2**21  # a vmapped batch that makes more leaves the cache
     fewest_split_lanes: int = 128  # a smaller batch gains less by the cache than it loses
     vector_lanes: int = 8
+    unbatched_operations: float = 1.5e5  # in a lane's step, from which its products fill a core,
+    unbatched_reuse: float = 60  # with so many for each number that the lanes share
 
     # SIMD kernels.
     simd_target: str | None = None  # by default, the widest that the CPU has

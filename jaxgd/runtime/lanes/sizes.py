@@ -49,7 +49,12 @@ def first_batch(plan: Plan, layout: Layout, lanes: int) -> int:
     most = lanes * plan.likely_steps * task.operations // limits.thread_operations
     if lanes == 1 or most < 2 or not layout.on_one_cpu or task.on_host:
         return lanes
-    if _count((task.data.step_shapes(), task.objective.cost.constants)) > limits.cache_values:
+    shared = _count((task.data.step_shapes(), task.objective.cost.constants))
+    # A vmapped batch spares its lanes overheads and reads, but pushes them out of the cache.
+    heavy = task.operations >= max(limits.unbatched_operations, limits.unbatched_reuse * shared)
+    if heavy and 8 * most >= lanes:
+        return 1
+    if shared > limits.cache_values:
         return lanes  # each batch would read the data anew, and XLA shares out the products itself
     threads, vector = threads_for(task, layout), limits.vector_lanes
     held = max(limits.fewest_split_lanes, limits.batch_values // max(1, task.values))

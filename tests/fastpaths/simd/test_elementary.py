@@ -100,3 +100,13 @@ def test_integers_where_a_cpu_would_trap(kind):
     functions += (lax.shift_right_arithmetic,)
     arguments = lambda _, own: [f(*own) for f in functions], (), tuple(np.meshgrid(values, values))
     np.testing.assert_equal(compiled(*arguments), by_xla(*arguments))
+
+
+def test_shared_terms_keep_their_special_values(dtype):
+    def losses(_, z):
+        both = jax.vmap(jax.value_and_grad(jax.nn.logsumexp))(z)
+        return both, jax.nn.log_sigmoid(z), jax.nn.sigmoid(-z), jnp.maximum(-jnp.inf, -(-z))  # noqa: B002
+
+    arguments = losses, (), np.stack(np.meshgrid(*[np.array(SPECIAL, dtype)] * 2), -1)
+    for found, expected in zip(compiled(*arguments), by_xla(*arguments), strict=True):
+        assert_same_kind(found, expected)

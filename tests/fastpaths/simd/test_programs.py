@@ -25,6 +25,19 @@ def fitted(x, shape):
     return jnp.pad(x, [(0, n - own) for n, own in zip(shape, x.shape, strict=True)])
 
 
+def convolved(rng, x, weights):
+    """Each row is a signal of two channels."""
+    stride, spacing, dilation = ([int(k)] for k in rng.integers(1, 3, 3))
+    signals, kernel, numbers = (
+        jnp.stack([x, x * x / 4], -1),
+        weights.reshape(3, 2, 2),
+        ("NWC", "WIO", "NWC"),
+    )
+    return lax.conv_general_dilated(
+        signals, kernel, stride, [(3, 2)], spacing, dilation, numbers
+    ).mean(-1)
+
+
 def operation(rng, x, y, labels, weights):
     """A matrix, from two others."""
     (n, d), mode = x.shape, rng.choice(["clip", "fill"])
@@ -53,6 +66,8 @@ def operation(rng, x, y, labels, weights):
         lambda: lax.switch(labels[0], [jnp.cos, lambda x: x, jnp.negative], x),
         lambda: lax.scan(lambda c, r: (jnp.tanh(c / 2 + r), c), x[0], x, reverse=bool(axis))[1],
         lambda: lax.fori_loop(0, 3, lambda i, z: jnp.sin(z) + z.mean(0) / (i + 1), x),
+        lambda: convolved(rng, x, fitted(weights, (3, 4))),
+        lambda: lax.reduce_window(x, 0.0, lax.add, (2, 3), (1, 2), "SAME"),
         lambda: jnp.cumsum(x, 1) / d if d < 20 else x,
     ]
     return choices[rng.integers(len(choices))]()
@@ -114,8 +129,13 @@ def test_programs_equal_xla(number, dtype, tune):
     ("name", "register"), [("avx512", "zmm"), ("avx2", "ymm"), ("neon", ".4s")]
 )
 def test_it_builds_for_each_instruction_set(name, register):
-    for seed, holds in enumerate(SLOTS):
-        source = source_of(*program(seed + 5, np.float32), holds, TARGETS[name])
+    X, W = np.ones((300, 32), "f"), np.ones((1, 32, 32), "f")
+    gradient = jax.grad(lambda X, W: jnp.sin(jax.nn.gelu(X @ W))[:, ::-1].mean(), 1)
+    for holds in SLOTS:
+        source = source_of(gradient, X, W, holds, TARGETS[name])
+        assembly(
+            source_of(*program(len(holds), np.float32), holds, TARGETS[name]).text, TARGETS[name]
+        )
         assert register in assembly(source.text, TARGETS[name])
 
 

@@ -26,7 +26,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:.*disagrees"),
 ]
 START = Linear.zeros(5, intercept=True)
-STUDIES = list(unseen.studies())
+STUDIES = [*unseen.studies(), *unseen.further_studies()]
 
 
 @pytest.mark.parametrize(("holds", "scale"), zip(SLOTS, [1.0, 300.0, 1e-3], strict=True))

@@ -48,8 +48,10 @@ class Contraction(NamedTuple):
             own = [(run_from(code, first, count), count) for first, count in runs]
             yield from self._blocks(order[1:], chosen | {dim: own})
 
-    def _totals(self, block: Block, inner: list[Index], bounds: Any = None) -> list[Value]:
-        """Over the summed axes that `inner` leaves. Each loop has totals of its own."""
+    def _totals(
+        self, block: Block, inner: list[Index], bounds: Any = None, initial: Any = None
+    ) -> list[Value]:
+        """Over the summed axes that `inner` leaves, or within the `bounds` of the next."""
         x, code, runs = self.x, self.out.code, self.blocking.runs
         (combiner, partial_dim), dim = x.params, len(x.shape) + len(inner)
         length, stride = x.inputs[2].shape[dim], runs[dim]
@@ -59,16 +61,17 @@ class Contraction(NamedTuple):
         if split := not bounds and end > chain * stride:
             stride *= max(chain // 2, math.isqrt(end // stride))
         neutral = code.constant(nodes.identity(combiner, x.dtype), x.dtype)
-        sums = [Variable(code.widened(neutral, runs[-1] * n, self.out.slots)) for _, n in block]
+        empty = (code.widened(neutral, runs[-1] * n, self.out.slots) for _, n in block)
+        sums = [*map(Variable, initial or empty)]
         with code.loop(low, high, stride) as k:
             before = [total.get() for total in sums]
-            if split or dim + 1 < len(runs):
-                within = (
-                    (inner, (k, (k + stride).call("smin", high)))
-                    if split
-                    else ([*inner, Index.of(k)], None)
-                )
-                after = [*map(MAPS[combiner], before, self._totals(block, *within))]
+            if split:
+                parts = self._totals(block, inner, (k, (k + stride).call("smin", high)))
+                after = [*map(MAPS[combiner], before, parts)]
+            elif dim + 1 < len(runs) and math.prod(x.inputs[2].shape[dim:]) <= chain:
+                after = self._totals(block, [*inner, Index.of(k)], initial=before)
+            elif dim + 1 < len(runs):
+                after = [*map(MAPS[combiner], before, self._totals(block, [*inner, Index.of(k)]))]
             else:
                 after = self._added(before, block, [*inner, run_from(code, Index.of(k), stride)])
             for total, value in zip(sums, after, strict=True):

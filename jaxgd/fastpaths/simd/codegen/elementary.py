@@ -167,25 +167,25 @@ def _sine(x: Value, name: str) -> Value:
     near = (r * z).call("fma", _series(z, _sin_term, (0, 2.6), (4, 7)), r)
     sign = (_bits(shifted) << bits - 1) ^ (_bits(x) ^ _bits(size) if name == "sin" else 0)
     result, far = Variable((_bits(near) ^ sign).cast("bitcast", x.dtype)), size > 2.0 ** (bits // 2)
-    with x.code.only_if(
-        x.code.call(f"llvm.vector.reduce.or.{far.suffix}", _flag(x), far) if x.length > 1 else far
-    ):
+    with x.code.only_if(_any(far)):
         result.set(far.select(in_libm(name, x), result.get()))
     return result.get()
 
 
-def _flag(x: Value) -> Value:
-    return x.code.constant(0, np.dtype(bool))
+def _any(mask: Value) -> Value:
+    like = mask.code.constant(0, mask.dtype)
+    return (
+        mask.code.call(f"llvm.vector.reduce.or.{mask.suffix}", like, mask)
+        if mask.length > 1
+        else mask
+    )
 
 
 sin, cos = (functools.partial(_sine, name=name) for name in ("sin", "cos"))
 
 
-def power(x: Value, y: Value) -> Value:
-    """In float32 it goes through float64, because `exp` magnifies the logarithm's error."""
-    if _is_double(x):
-        return in_libm("pow", x, y)
-    size = exp(y.cast("fpext", "f8") * log(abs(x).cast("fpext", "f8"))).cast("fptrunc", "f4")
+def signed_power(x: Value, y: Value, size: Value) -> Value:
+    """`x^y`, from `exp(y log|x|)`."""
     whole, even = y.call("trunc").equals(y), (y * 0.5).call("trunc").equals(y * 0.5)
     signed = (whole & ~even).select(size.call("copysign", x), size)
     signed = ((x < 0) & (x > -math.inf) & ~whole).select(math.nan, signed)
@@ -230,8 +230,16 @@ def in_libm(name: str, *operands: Value) -> Value:
     if x.length == 1:
         return code.call(name, x, *values)
     places = [Variable(value) for value in values]
-    with code.loop(0, x.length) as i:
+    # Often one call serves, as for the powers by which Adam corrects its bias.
+    firsts = (code.shuffled(value, [0], 1, 1) for value in values)
+    differ = _any(
+        functools.reduce(
+            Value.__or__, (~_bits(a).equals(_bits(b)) for a, b in zip(values, firsts, strict=True))
+        )
+    )
+    with code.loop(0, differ.select(x.length, code.constant(1))) as i:
         pointers = [code.named(f"getelementptr {kind}, ptr {p.pointer}, {i}") for p in places]
         entries = [code.emit(f"load {kind}, ptr {p}", one, reads=True) for p in pointers]
         code.write(f"store {code.call(name, one, *entries)}, ptr {pointers[0]}")
-    return places[0].get()
+    results = places[0].get()
+    return differ.select(results, code.shuffled(results, [0], 1, 1))

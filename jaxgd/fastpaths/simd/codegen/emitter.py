@@ -10,7 +10,7 @@ from jaxgd.fastpaths.simd.codegen.code import Code, Value
 from jaxgd.fastpaths.simd.codegen.contractions import Contraction
 from jaxgd.fastpaths.simd.codegen.fusion import Fusion
 from jaxgd.fastpaths.simd.codegen.maps import COSTLY, MAPS, mapped
-from jaxgd.fastpaths.simd.codegen.memory import Buffer, Index, Scratch, blocks, loops, run_from
+from jaxgd.fastpaths.simd.codegen.memory import Buffer, Index, Scratch, runs
 from jaxgd.fastpaths.simd.graph import nodes
 from jaxgd.fastpaths.simd.graph.control import Body
 from jaxgd.fastpaths.simd.graph.nodes import Node
@@ -107,12 +107,8 @@ class Emitter:
 
     def _write(self, x: Node, out: Any, run: int = 1) -> None:
         """`x` may be the step that is being written, which is not held yet."""
-        *outer, length = x.shape or (1,)
-        run = max((k for k in range(run // 2 + 1, run + 1) if length % k == 0), default=run)
-        with loops(self.code, outer) as index:
-            for first, count in blocks(self.code, length, run):
-                place = [*index, run_from(self.code, first, count)][: len(x.shape)]
-                out.store(place, self.read(x, place))
+        for index in runs(self.code, x.shape, run):
+            out.store(index, self.read(x, index))
 
     def _run(self, x: Node, computed: Sequence[Node]) -> int:
         """How many entries to take at once."""
@@ -120,7 +116,9 @@ class Emitter:
             return 1
         if not x.varying:
             return self.machine.width
-        return _INTERLEAVED if any(y.op == "map" and y.params in COSTLY for y in computed) else 1
+        if not any(y.op == "map" and y.params in COSTLY for y in computed):
+            return 1
+        return 3 if x.shape[-1] % _INTERLEAVED and not x.shape[-1] % 3 else _INTERLEAVED
 
     def _contract(self, x: Node) -> None:
         initial, *others = x.inputs
@@ -136,7 +134,11 @@ class Emitter:
     def _scatter(self, x: Node) -> None:
         (combiner, axes), (_, updates, valid, *offsets) = x.params, x.inputs
         out = self._copied(x, 0, x)
-        with loops(self.code, updates.shape) as index:
+        last = len(updates.shape) - 1
+        is_row = axes and axes[-1].dim == last and all(nodes.is_broadcast(y, last) for y in offsets)
+        for index in runs(
+            self.code, updates.shape, self.machine.width if is_row and not x.varying else 1
+        ):
             place = self._mapped(axes, offsets, index, known := {})
             old = out.load(place)
             new = MAPS[combiner](old, self.read(updates, index, known))

@@ -96,7 +96,7 @@ MAPS: dict[str, Callable[..., Any]] = {
     "shift_right_logical": functools.partial(_shifted, kind="u"),
     "shift_right_arithmetic": functools.partial(_shifted, kind="i"),
     "sign": _sign,
-    "pow": elementary.power,
+    "signed_power": elementary.signed_power,
     "select": Value.select,
     "copy": lambda x: x,
     "set": lambda _, new: new,

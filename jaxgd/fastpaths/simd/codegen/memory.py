@@ -80,7 +80,7 @@ class Buffer:
             pointers = (f"ptr {b._place([Index()] * len(b.shape))[0]}" for b in (target, self))
             self.code.call("llvm.memcpy.p0.p0.i64", None, *pointers, f"i64 {self.bytes}", "i1 0")
             return
-        with loops(self.code, self.shape) as index:
+        for index in runs(self.code, self.shape, 1):
             target.store(index, self.load(index))
 
     def _place(self, index: Sequence[Index]) -> tuple[str, Index]:
@@ -145,10 +145,13 @@ class Scratch:
             self._free[buffer.bytes].append(buffer.offset)
 
 
-@contextlib.contextmanager
-def loops(code: Code, shape: Sequence[int]) -> Iterator[list[Index]]:
+def runs(code: Code, shape: Shape, run: int) -> Iterator[list[Index]]:
+    """The index of a run along the last axis, in a loop nest."""
+    *outer, length = shape or (1,)
     with contextlib.ExitStack() as nest:
-        yield [Index.of(nest.enter_context(code.loop(0, n))) for n in shape]
+        index = [Index.of(nest.enter_context(code.loop(0, n))) for n in outer]
+        for first, count in blocks(code, length, run):
+            yield [*index, run_from(code, first, count)][: len(shape)]
 
 
 def blocks(code: Code, length: int, size: int) -> Iterator[tuple[Index, int]]:

@@ -10,32 +10,11 @@ import numpy as np
 from jax import lax
 
 from jaxgd.core.tracing.graphs import UnsupportedError
-from jaxgd.fastpaths.simd.graph import control, nodes
+from jaxgd.fastpaths.simd.graph import control, identities, indexing, nodes
 from jaxgd.fastpaths.simd.graph.nodes import Node, Shape, apply, broadcast, compare, convert
 
 KEY = np.dtype(np.uint64)  # both words of a Threefry key
 _LONGEST_CUMSUM = 64  # which is computed as a triangle of terms
-
-
-def _argument_of(name: str, x: Node | None) -> Node | None:
-    x = x and nodes.squeeze(x)
-    return x.inputs[0] if x and (x.op, x.params) == ("map", name) else None
-
-
-def _exp(shape: Shape, x: Node, **_: Any) -> Node:
-    """A softplus and its derivative share `exp(-|x|)`, whose narrow range also saves work."""
-    inner = _argument_of("abs", _argument_of("neg", x))
-    return nodes.reshape(apply("decay", inner), shape) if inner else apply("exp", x)
-
-
-def _logistic(_: Shape, x: Node, **__: Any) -> Node:
-    decay = apply("decay", x)
-    return apply("div", apply("select", compare("lt", x, 0), decay, 1), apply("add", decay, 1))
-
-
-def _sub(shape: Shape, x: Node, y: Node, **_: Any) -> Node:
-    is_zero = (value := nodes.value_of(y)) is not None and not any(value.tobytes())
-    return broadcast(x, shape) if is_zero else apply("sub", x, y)
 
 
 def _integer_pow(shape: Shape, x: Node, y: int) -> Node:
@@ -50,24 +29,27 @@ def _integer_pow(shape: Shape, x: Node, y: int) -> Node:
 def _pow(shape: Shape, x: Node, y: Node) -> Node:
     if (power := nodes.value_of(y)) in (-1, 0, 1, 2, 3, 4):
         return _integer_pow(shape, broadcast(x, shape), int(power))
-    # The C library's is slower, and takes no time to compile.
-    return apply("pow" if math.prod(shape) > 1 else "libm pow", x, convert(y, x.dtype))
+    if x.dtype != np.float32 or math.prod(shape) == 1:  # the C library's takes no time to compile
+        return apply("libm pow", x, convert(y, x.dtype))
+    # In float64, because `exp` magnifies the logarithm's error.
+    size = apply(
+        "exp", apply("mul", convert(y, "f8"), apply("log", convert(apply("abs", x), "f8")))
+    )
+    return apply("signed_power", x, convert(y, x.dtype), convert(size, x.dtype))
 
 
-def _reduce(combiner: str, shape: Shape, x: Node, axes: Sequence[int], **_: Any) -> Node:
-    order = [d for d in range(len(x.shape)) if d not in axes] + sorted(axes)
-    whole, dims = tuple(x.shape[d] for d in order), map(order.index, range(len(order)))
-    return nodes.contract(combiner, shape, broadcast(x, whole, dims))
+def _reduce(combiner: str, _: Shape, x: Node, axes: Sequence[int], **__: Any) -> Node:
+    return nodes.reduce(combiner, x, axes)
 
 
 def _arg_reduce(
     combiner: str, shape: Shape, x: Node, axes: Sequence[int], index_dtype: Any
 ) -> Node:
     others = [d for d in range(len(x.shape)) if d not in axes]
-    best = broadcast(_reduce(combiner, shape, x, axes), x.shape, others)
+    best = broadcast(nodes.reduce(combiner, x, axes), x.shape, others)
     found = apply("or", compare("eq", x, best), compare("ne", x, x))
     places = apply("select", found, nodes.iota(x.shape, axes[0]), x.size)
-    return convert(_reduce("min", shape, places, axes), index_dtype)
+    return convert(nodes.reduce("min", places, axes), index_dtype)
 
 
 def _cumsum(shape: Shape, x: Node, axis: int, reverse: bool) -> Node:
@@ -90,6 +72,27 @@ def _dot(shape: Shape, *pair: Node, dimension_numbers: Any, **params: Any) -> No
         places = [dims[d] if d in dims else next(free) for d in range(len(x.shape))]
         factors.append(broadcast(convert(x, dtype), whole, places))
     return nodes.contract("or" if dtype == np.bool_ else "add", shape, *factors)
+
+
+def _convolution(shape: Shape, x: Node, kernel: Node, **params: Any) -> Node:
+    """A product of the kernel with the windows of the input."""
+    if params["feature_group_count"] * params["batch_group_count"] > 1:
+        raise UnsupportedError("a convolution in groups")
+    (batch, channel, *spatial), kernel_dims, result_dims = params["dimension_numbers"]
+    rank, sizes = len(shape), [kernel.shape[d] for d in kernel_dims[2:]]
+    x = indexing.transposed(x, [batch, channel, *spatial])
+    given = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+    windows = indexing.windows(x, sizes, *(params[name] for name in given))
+    whole, summed = (*shape, x.shape[1], *sizes), range(rank, 2 * rank - 1)
+    left = broadcast(windows, whole, [result_dims[0], summed[0], *result_dims[2:], *summed[1:]])
+    right = broadcast(indexing.transposed(kernel, kernel_dims), whole, [result_dims[1], *summed])
+    return nodes.contract("add", shape, left, right)
+
+
+def _window_sums(_: Shape, x: Node, window_dimensions: Any, **params: Any) -> Node:
+    given = ("window_strides", "padding", "base_dilation", "window_dilation")
+    windows = indexing.windows(x, window_dimensions, *(params[name] for name in given))
+    return nodes.reduce("add", windows, range(len(x.shape), len(windows.shape)))
 
 
 def _bitcast(shape: Shape, x: Node, new_dtype: Any) -> Node:
@@ -129,12 +132,12 @@ def _map(name: str, dtype: Any = None) -> Callable[..., Node]:
 
 
 _AS_THEY_ARE = (
-    *("add", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "and", "or", "xor", "not"),
+    *("add", "mul", "div", "rem", "abs", "sign", "min", "and", "or", "xor", "not"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic", "floor", "ceil", "sqrt"),
     *("log", "expm1", "tanh", "sin", "cos", "erf", "erfc"),
 )
 _IN_LIBM = "tan asin acos atan atan2 sinh cosh asinh acosh atanh cbrt lgamma".split()  # noqa: SIM905
-_REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
+_REDUCTIONS = {"prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
 
 RULES: dict[str, Callable[..., Any]] = {
     **{name: _map(name) for name in _AS_THEY_ARE},
@@ -144,18 +147,17 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"arg{op}": functools.partial(_arg_reduce, op) for op in ("max", "min")},
     **dict.fromkeys(("copy", "stop_gradient", "name"), lambda _, x, **__: x),
     "optimization_barrier": lambda _, *operands: operands,
+    **{name: getattr(identities, name) for name in ("neg", "sub", "exp", "log1p", "logistic")},
+    "max": identities.maximum,
+    "is_finite": identities.is_finite,
+    "reduce_sum": identities.reduce_sum,
     "add_any": _map("add"),
-    "sub": _sub,
-    "exp": _exp,
-    "exp2": lambda _, x, **__: apply("pow", 2, x),
-    "log1p": lambda _, x, **__: apply("log1p_unit" if _argument_of("decay", x) else "log1p", x),
-    "logistic": _logistic,
+    "exp2": lambda whole, x, **_: _pow(whole, nodes.constant(2, x.dtype), x),
     "pow": _pow,
     "integer_pow": _integer_pow,
     "square": lambda _, x: apply("mul", x, x),
     "one_minus_square": lambda _, x: apply("mul", apply("add", 1, x), apply("sub", 1, x)),
     "rsqrt": lambda _, x, **__: apply("div", 1, apply("sqrt", x)),
-    "is_finite": lambda _, x: compare("lt", apply("abs", x), math.inf),
     "clamp": lambda _, low, x, high: apply("min", apply("max", x, low), high),
     "round": _round,
     "select_n": lambda _, *operands: control.select(*operands),
@@ -165,6 +167,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "cumsum": _cumsum,
     **dict.fromkeys(("empty", "empty2"), lambda whole, dtype, **_: nodes.constant(0, dtype, whole)),
     "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+    "reduce_window_sum": _window_sums,
     "pmax": lambda _, x, **__: nodes.across_slots("max", x),
     "random_seed": lambda _, seed, **__: _unsigned(seed),
     "random_fold_in": lambda _, key, data: apply("threefry", key, _unsigned(data)),

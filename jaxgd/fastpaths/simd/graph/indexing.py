@@ -17,13 +17,13 @@ def _shifted(shape: Shape, axis: int, start: int) -> list[Subscript]:
 
 
 def _reshape(shape: Shape, x: Node, dimensions: Any = None, **_: Any) -> Node:
-    if dimensions is not None:
-        x = _transpose(tuple(x.shape[d] for d in dimensions), x, dimensions)
-    return nodes.reshape(x, shape)
+    return nodes.reshape(x if dimensions is None else transposed(x, dimensions), shape)
 
 
-def _transpose(shape: Shape, x: Node, permutation: Sequence[int], **_: Any) -> Node:
-    return view(x, shape, [Subscript([*permutation].index(d)) for d in range(len(shape))])
+def transposed(x: Node, order: Sequence[int]) -> Node:
+    return nodes.broadcast(
+        x, tuple(x.shape[d] for d in order), map([*order].index, range(len(order)))
+    )
 
 
 def _slice(shape: Shape, x: Node, start_indices: Any, strides: Any, **_: Any) -> Node:
@@ -73,6 +73,26 @@ def _pad(shape: Shape, x: Node, filler: Node, padding_config: Any, **_: Any) -> 
     return view(
         x, shape, [Subscript(d, max(0, -low)) for d, (low, *_) in enumerate(padding_config)]
     )
+
+
+def windows(x: Node, sizes: Any, strides: Any, padding: Any, spacing: Any, dilation: Any) -> Node:
+    """Sliding windows along the last axes of x, with the axes within a window after all others."""
+    first = len(x.shape) - len(sizes)
+    config = [(0, 0, 0)] * first + [
+        (*ends, gap - 1) for ends, gap in zip(padding, spacing, strict=True)
+    ]
+    pairs = zip(x.shape, config, strict=True)
+    padded = tuple(int(n + low + high + (n - 1) * gap) for n, (low, high, gap) in pairs)
+    x = _pad(padded, x, nodes.constant(0, x.dtype), config)
+    reaches = zip(padded[first:], sizes, dilation, strides, strict=True)
+    counts = [(n - 1 - (size - 1) * apart) // stride + 1 for n, size, apart, stride in reaches]
+    shape, offsets = (*padded[:first], *map(int, counts), *sizes), {}
+    for i, size in enumerate(sizes):
+        if size > 1:
+            within = apply("mul", nodes.iota((size,), 0), dilation[i])
+            offsets[first + i] = nodes.broadcast(within, shape, [len(padded) + i])
+    axes = [Subscript(d, 0, stride) for d, stride in enumerate([*[1] * first, *strides])]
+    return view(x, shape, axes, offsets)
 
 
 def _clamped(start: Node, room: int) -> Node:
@@ -141,7 +161,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": lambda shape, x, **p: nodes.broadcast(x, shape, p["broadcast_dimensions"]),
     "reshape": _reshape,
     "squeeze": lambda shape, x, **_: nodes.reshape(x, shape),
-    "transpose": _transpose,
+    "transpose": lambda _, x, permutation: transposed(x, permutation),
     "slice": _slice,
     "rev": _rev,
     "split": _split,

@@ -207,6 +207,12 @@ def contract(combiner: str, shape: Shape, *factors: Node) -> Node:
     return reshape(node("contract", inputs, (combiner, None), long(shape), dtype), shape)
 
 
+def reduce(combiner: str, x: Node, axes: Sequence[int]) -> Node:
+    order = [d for d in range(len(x.shape)) if d not in axes] + sorted(axes)
+    whole, dims = tuple(x.shape[d] for d in order), map(order.index, range(len(order)))
+    return contract(combiner, whole[: len(whole) - len(axes)], broadcast(x, whole, dims))
+
+
 def scatter(
     combiner: str,
     x: Node,
