@@ -29,7 +29,7 @@ START = Linear.zeros(5, intercept=True)
 STUDIES = [*unseen.studies(), *unseen.further_studies()]
 
 
-@pytest.mark.parametrize(("holds", "scale"), zip(SLOTS, [1.0, 300.0, 1e-3], strict=True))
+@pytest.mark.parametrize(("holds", "scale"), [*zip(SLOTS, [1.0, 300.0, 1e-3], strict=True)])
 def test_a_sweep_takes_the_hand_derived_steps(holds, scale, dtype, tune):
     tune(simd_slots=holds)
     (X, y), rates = table(33_003, 5, scale), np.geomspace(1e-3, 0.1, 21) / max(1, scale)
