@@ -1,4 +1,4 @@
-"""Random decay and peak fits by L-BFGS, from poor starts: is `CONVERGED` ever false?
+"""Random decay and peak fits, from poor starts: is `CONVERGED` ever false?
 
 A verdict is false if `scipy.optimize.least_squares`, started from the reported parameters, still
 lowers the cost or moves one of them, or if the data do not determine them there. Neither curve
@@ -6,6 +6,7 @@ has a continuous symmetry, so that happens only on a plateau or on the way to in
 """
 
 import collections
+import itertools
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +14,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from scipy.optimize import least_squares
 
 import jaxgd
@@ -42,8 +42,8 @@ class Problem(NamedTuple):
     x: np.ndarray
     y: np.ndarray
 
-    def fit(self):
-        options = {"optimizer": optax.lbfgs(), "max_steps": STEPS, "check": False}
+    def fit(self, optimizer="lbfgs"):
+        options = {"optimizer": optimizer, "max_steps": STEPS, "check": False}
         return jaxgd.minimize(COSTS[self.curve], *self[1:], **options)
 
     def is_minimum(self, params):
@@ -56,7 +56,10 @@ class Problem(NamedTuple):
             if not np.isfinite([*p, *residuals(p)]).all():
                 return False
             tight = dict.fromkeys(["ftol", "xtol", "gtol"], 1e-14)
-            peer = least_squares(residuals, p, "cs", method="trf", x_scale="jac", **tight)
+            try:
+                peer = least_squares(residuals, p, "cs", method="trf", x_scale="jac", **tight)
+            except ValueError:  # the Jacobian is not finite
+                return False
             lengths = np.linalg.norm(peer.jac, axis=0)
             if not lengths.all() or np.linalg.cond(peer.jac / lengths) > 1e6:
                 return False
@@ -85,18 +88,18 @@ def draw(seed, dtype=np.float64):
 
 
 def main(count=1000, first=0):
-    for dtype in (np.float32, np.float64):
+    for optimizer, dtype in itertools.product(("auto", "lbfgs"), (np.float32, np.float64)):
         jax.config.update("jax_enable_x64", dtype is np.float64)
         counts = collections.Counter()
         for seed in range(first, first + count):
             problem = draw(seed, dtype)
-            fit = problem.fit()
+            fit = problem.fit(optimizer)
             verdict = fit.status.name + " at a minimum" * problem.is_minimum(fit.params)
             if verdict == "CONVERGED":
                 verdict = "CONVERGED falsely"
                 print(f"seed {seed}: {fit.params} after {fit.steps} steps, from {problem.start}")
             counts[verdict] += 1
-        print(dtype.__name__, dict(counts.most_common()), flush=True)
+        print(optimizer, dtype.__name__, dict(counts.most_common()), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Public data sets, read in place. They are not part of the project."""
 
+import csv
 import os
 from pathlib import Path
 
@@ -22,4 +23,12 @@ def housing():
 def breast_cancer():
     """Breast Cancer Wisconsin (Wolberg and others, 1993): thirty features, and 0/1 labels."""
     table = np.loadtxt(DATA / "real/breast_cancer.csv", delimiter=",", skiprows=1)
+    return table[:, :-1], table[:, -1]
+
+
+def king_county(*columns):
+    """House sales in King County, 2014 to 2015: these columns, and the prices."""
+    with (DATA / "real/kc_house_data.csv").open(newline="") as file:
+        rows = [[row[name] for name in (*columns, "price")] for row in csv.DictReader(file)]
+    table = np.array(rows, float)
     return table[:, :-1], table[:, -1]

@@ -1,6 +1,8 @@
 """NIST's 27 certified nonlinear problems, from both starts: who is right, and who says so?
 
-Each is a plain sum of squares in float64, with at most 5,000 steps.
+Each is a plain sum of squares in float64, with at most 5,000 steps. jaxgd gets no options. The
+peers get the residuals, exact Jacobians and tolerances of 1e-10: SciPy's `least_squares`, and
+optimistix's Levenberg-Marquardt.
 """
 
 import functools
@@ -11,13 +13,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.numpy import exp, pi
 
 import jaxgd
 from benchmarks.datasets import DATA
 
-STEPS = 5000
+STEPS, TOLERANCE = 5000, 1e-10
 
 
 def rational(b, x):
@@ -62,11 +63,21 @@ class Problem(NamedTuple):
     data: tuple
     starts: np.ndarray
     certified: np.ndarray
+    deviations: np.ndarray
+    residuals: object
 
     def digits(self, b):
-        """Correct digits in the worst coefficient."""
-        error = np.max(np.abs(np.asarray(b) / self.certified - 1))
-        return float(np.clip(-np.log10(max(error, 1e-11)), 0, 11)) if np.isfinite(error) else 0.0
+        return digits(b, self.certified)
+
+    def error_digits(self, b):
+        errors = jaxgd.analytic.standard_errors(self.cost, b, *self.data, of="squares")
+        return digits(errors, self.deviations)
+
+
+def digits(values, certified):
+    """Correct digits in the worst entry."""
+    error = np.max(np.abs(np.asarray(values) / certified - 1))
+    return float(np.clip(-np.log10(max(error, 1e-11)), 0, 11)) if np.isfinite(error) else 0.0
 
 
 def load(name):
@@ -75,57 +86,70 @@ def load(name):
     table = np.loadtxt(text.splitlines()[60:])
     y = np.log(table[:, 0]) if name == "Nelson" else table[:, 0]
 
+    def residuals(b, data):
+        return MODELS[name](b, data[0]) - data[1]
+
     def cost(b, x, y):
-        return jnp.sum((MODELS[name](b, x) - y) ** 2)
+        return jnp.sum(residuals(b, (x, y)) ** 2)
 
-    return Problem(cost, (table[:, 1:].squeeze(), y), values[:, :2].T, values[:, 2])
+    return Problem(cost, (table[:, 1:].squeeze(), y), values[:, :2].T, *values.T[2:], residuals)
 
 
-def with_jaxgd(problem, start):
-    fit = jaxgd.minimize(
-        problem.cost, start, *problem.data, optimizer=optax.lbfgs(), max_steps=STEPS, check=False
-    )
-    return fit.params, fit.status is jaxgd.Status.CONVERGED, fit.status.name
+def with_jaxgd(problem, start, **options):
+    fit = jaxgd.minimize(problem.cost, start, *problem.data, check=False, **options)
+    return fit.params, fit.status is jaxgd.Status.CONVERGED
+
+
+def with_scipy(problem, start):
+    from scipy.optimize import least_squares
+
+    functions = map(jax.jit, (problem.residuals, jax.jacfwd(problem.residuals)))
+    residuals, jacobian = (functools.partial(f, data=problem.data) for f in functions)
+    tight = dict.fromkeys(["ftol", "xtol", "gtol"], TOLERANCE)
+    result = least_squares(residuals, start, jacobian, max_nfev=STEPS, **tight)
+    return result.x, result.success
 
 
 def with_optimistix(problem, start):
     import optimistix
 
-    solver = optimistix.BFGS(rtol=1e-8, atol=1e-8)
-    cost = on_tuple(problem.cost)
-    solution = optimistix.minimise(
-        cost, solver, jnp.asarray(start), problem.data, max_steps=STEPS, throw=False
+    solver = optimistix.LevenbergMarquardt(rtol=TOLERANCE, atol=TOLERANCE)
+    solution = optimistix.least_squares(
+        problem.residuals, solver, jnp.asarray(start), problem.data, max_steps=STEPS, throw=False
     )
-    success = bool(solution.result == optimistix.RESULTS.successful)
-    return solution.value, success, "success" if success else "failure"
+    return solution.value, bool(solution.result == optimistix.RESULTS.successful)
 
 
-@functools.cache
-def on_tuple(cost):
-    return lambda b, data: cost(b, *data)
+SOLVERS = {
+    "jaxgd": with_jaxgd,
+    "jaxgd, L-BFGS": functools.partial(with_jaxgd, optimizer="lbfgs", max_steps=STEPS),
+    "SciPy": with_scipy,
+    "optimistix": with_optimistix,
+}
 
 
 def main(names):
     jax.config.update("jax_enable_x64", True)
-    solvers = {"jaxgd, optax.lbfgs": with_jaxgd, "optimistix BFGS": with_optimistix}
-    runs = {solver: [] for solver in solvers}
-    print(f"{'correct digits':<16}" + "".join(f"{solver:<22}" for solver in solvers))
+    runs, errors = {solver: [] for solver in SOLVERS}, {}
+    print("".join(f"{title:<16}" for title in ("correct digits", *SOLVERS, "standard errors")))
     for name in names:
         problem = load(name)
         for number, start in enumerate(problem.starts, 1):
-            line = f"{name} {number}".ljust(16)
-            for solver, solve in solvers.items():
-                b, success, verdict = solve(problem, start)
-                runs[solver].append((problem.digits(b), success))
-                line += f"{problem.digits(b):4.1f} {verdict:<17}"
-            print(line, flush=True)
+            line, results = f"{name} {number}".ljust(16), {}
+            for solver, solve in SOLVERS.items():
+                results[solver], success = solve(problem, start)
+                runs[solver].append((problem.digits(results[solver]), success))
+                line += f"{runs[solver][-1][0]:4.1f} {'success' if success else 'failure':<11}"
+            errors[name, number] = problem.error_digits(results["jaxgd"])
+            print(f"{line}{errors[name, number]:4.1f}", flush=True)
+        jax.clear_caches()
     for solver, results in runs.items():
-        right = sum(digits >= 4 and success for digits, success in results)
-        false = sum(digits < 2 and success for digits, success in results)
+        claimed = np.array([digits for digits, success in results if success])
         print(
-            f"{solver}: of {len(results)} runs, {right} claim success with 4 digits or more, "
-            f"and {false} with under 2"
+            f"{solver}: of {len(results)} runs, {sum(claimed >= 6)} claim success with 6 digits or "
+            f"more, {sum(claimed >= 4)} with 4 or more, and {sum(claimed < 2)} with under 2"
         )
+    print(f"standard errors with under 4 digits: {[run for run in errors if errors[run] < 4]}")
 
 
 if __name__ == "__main__":

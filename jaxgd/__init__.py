@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxgd.checkpoint.folder import CheckpointWarning
     from jaxgd.comparison import Comparison, compare
     from jaxgd.core.linear import Linear
+    from jaxgd.problem.each import each
     from jaxgd.results.fit import ConvergenceError, Fit, Interrupted
     from jaxgd.results.history import History
     from jaxgd.results.sweep import Sweep
@@ -31,6 +32,7 @@ _HOMES = {
     "Status": "verdicts.status",
     "Sweep": "results.sweep",
     "compare": "comparison",
+    "each": "problem.each",
     "load": "api.load",
     "minimize": "api.minimize",
     "sweep": "api.sweep",

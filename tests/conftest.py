@@ -160,10 +160,10 @@ def tune():
 
 @pytest.fixture(params=["minimize", "sweep"])
 def run(request, dtype):
-    """A run, by itself or in a lane beside one that blows up."""
+    """A run, by default of plain descent: by itself or in a lane beside one that blows up."""
 
-    def alone(*args, **options):
-        return jaxgd.minimize(*args, check=False, **options)
+    def alone(*args, optimizer="sgd", **options):
+        return jaxgd.minimize(*args, optimizer=optimizer, check=False, **options)
 
     def in_a_lane(*args, learning_rate=0.01, **options):
         if isinstance(options.get("optimizer"), optax.GradientTransformation):

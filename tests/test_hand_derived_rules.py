@@ -38,7 +38,7 @@ def ridge_gradient(w, H, y, lam):
 @pytest.fixture
 def descend(fast, dtype):
     def run(cost, start, *data, **options):
-        fit = jaxgd.minimize(cost, start, *data, fast=fast, **options)
+        fit = jaxgd.minimize(cost, start, *data, optimizer="sgd", fast=fast, **options)
         assert fit.path.startswith("quadratic") == fast
         return fit
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxgd
 from jaxgd.analytic.quadratics import quadratic, refusal
 from jaxgd.analytic.reduction import Reduction, derivatives, value_and_gradient
 from jaxgd.analytic.theory import Quadratic
@@ -51,6 +52,10 @@ class Problem:
         with accurate_products():
             return self.cost(params, *self.data) - self.minimum
 
+    def relative_gap(self, params: Any) -> Any:
+        """`gap`, as a share of the start's."""
+        return abs(self.gap(params) / self.gap(self.start))
+
     @functools.cached_property
     def local(self) -> Quadratic | None:
         """The quadratic that the cost resembles at its minimum, which sets the final rates.
@@ -69,6 +74,11 @@ class Problem:
         reduction = Reduction(hessian, center, self.minimum, len(center))
         return Quadratic(self.minimizer, self.start, reduction)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the cost is no quadratic, and has a singular Hessian at the minimizer."""
+        return self.local is None and size(self.start) <= _DENSE_UP_TO
+
     def _distance(self, params: Any) -> Any:
         if self.exact is not None:
             return self.exact.distance(params)
@@ -83,10 +93,11 @@ class Problem:
 def problem(
     cost: Callable[..., Any], start: Any, *data: Any, minimizer: Any = None, name: str | None = None
 ) -> Problem:
-    """A `Problem` of your own. The minimizer may be left out if the cost is quadratic.
+    """A `Problem` of your own. Without a `minimizer`, `jaxgd.minimize` finds one from the start.
 
     Raises:
-        ValueError: The minimizer is missing, is the start, or has a lower cost next to it.
+        ValueError: The minimizer is the start, or has a lower cost next to it.
+        ConvergenceError: None was given, and none was found.
     """
     name = str(name or getattr(getattr(cost, "func", cost), "__name__", "cost"))
     (cost, data), start = bound(cost, data), jax.tree.map(jnp.array, as_params(start))
@@ -97,7 +108,8 @@ def problem(
         minimizer = unflatten(flatten(minimizer), start)
         minimum = _checked_minimum(staged, start, data, minimizer)
     elif reason:
-        raise ValueError(f"Pass minimizer=, the parameters at the minimum. {reason}")
+        fit = jaxgd.minimize(cost, start, *data)
+        minimizer, minimum = fit.params, float(fit.cost)
     exact = None if reason else quadratic(cost, start, *data)
     if exact is not None:
         minimizer, minimum = exact.minimizer, exact.minimum

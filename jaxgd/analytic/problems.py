@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxgd
 from jaxgd import costs
 from jaxgd.analytic.known import Problem, problem
-from jaxgd.analytic.reduction import derivatives, value_and_gradient
+from jaxgd.analytic.reduction import derivatives
 from jaxgd.core.arrays import as_array, first_non_finite
+from jaxgd.core.backend import to_host
 from jaxgd.core.checks.inputs import stage_plain_cost
 from jaxgd.core.linear import Linear
-from jaxgd.core.vectors import flatten, unflatten
 from jaxgd.linalg.factorisations.spectrum import decompose
-
-_MOST_NEWTON_STEPS = 100
 
 
 def spectrum(eigenvalues: Any, *, seed: int = 0) -> Problem:
@@ -63,7 +62,8 @@ def logistic(X: Any, y: Any, lam: float = 0.0, *, intercept: bool = False) -> Pr
     cost = functools.partial(costs.logistic, lam=lam)
     cost(start, X, y)  # outside compiled code, it names a wrong label or λ
     with jax.enable_x64(True):
-        minimizer = _newton(cost, jax.tree.map(np.float64, start), X.astype(float), y.astype(float))
+        wide = jax.tree.map(np.float64, start), X.astype(float), y.astype(float)
+        minimizer = _logistic_minimizer(cost, *wide)
     return problem(cost, start, X, y, minimizer=minimizer, name="logistic")
 
 
@@ -99,29 +99,14 @@ def _linear(X: Any, y: Any, intercept: bool) -> tuple[np.ndarray, np.ndarray, Li
     return X, y, Linear(np.zeros((X.shape[1], *targets)), np.zeros(targets) if intercept else None)
 
 
-def _newton(cost: Any, like: Linear, *data: np.ndarray) -> Linear:
-    staged, w = stage_plain_cost(cost, like, data), flatten(like, np)
-
-    def value(w: np.ndarray) -> float:
-        return float(value_and_gradient(staged, unflatten(w, like), (data,))[0])
-
-    gradient, hessian = derivatives(staged, like, data)
-    first = decompose(hessian, 1e-12)
-    if first.rank < len(w):
+def _logistic_minimizer(cost: Any, like: Linear, *data: np.ndarray) -> Linear:
+    _, hessian = derivatives(stage_plain_cost(cost, like, data), like, data)
+    if decompose(hessian, 1e-12).rank < len(hessian):
         raise ValueError("The columns of X are collinear, so there are many minimizers: raise lam.")
-    whiten = first.basis / np.sqrt(first.values)
-    for _ in range(_MOST_NEWTON_STEPS):
-        # The cost flattens out if it falls for ever.
-        if np.linalg.eigvalsh(whiten.T @ hessian @ whiten)[0] < 1e-12:
-            break
-        step = decompose(hessian, 0.0).solve(gradient)
-        if np.linalg.norm(first.root @ step) <= 1e-8 * max(1, np.linalg.norm(w * first.scale)):
-            return unflatten(w - step, like)
-        while value(w - step) > value(w) + 1e-14:
-            step /= 2
-        w = w - step
-        gradient, hessian = derivatives(staged, unflatten(w, like), data)
-    raise ValueError(
-        "A plane separates the classes, or there is only one, so the cost has no minimum: "
-        "raise lam, and give y both labels."
-    )
+    fit = jaxgd.minimize(cost, like, *data, tol=1e-9, check=False)
+    if fit.status is not jaxgd.Status.CONVERGED:
+        raise ValueError(
+            "A plane separates the classes, or there is only one, so the cost has no minimum: "
+            "raise lam, and give y both labels."
+        )
+    return to_host(fit.params)

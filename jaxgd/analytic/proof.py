@@ -11,7 +11,7 @@ from jaxgd.core.tracing.jaxprs import PLAIN_CALLS, propagate
 from jaxgd.core.tracing.staging import Program
 
 _SUMS = frozenset({"reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "copy", "real"})
-_LINEAR = _SUMS | {
+LINEAR = _SUMS | {
     *("add", "add_any", "sub", "neg", "cumsum", "reduce_window_sum", "select_n", "pad", "rev"),
     *("transpose", "concatenate", "stack", "unstack", "split", "tile", "slice", "gather"),
     *("dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add", "sharding_constraint"),
@@ -48,7 +48,7 @@ def _bound(eqn: JaxprEqn, operands: list[_Bound]) -> _Bound:
     degrees = [operand.degree for operand in operands]
     if not any(degrees):
         return _Bound()
-    first, power = operands[0], _power(eqn)
+    first, power = operands[0], power_of(eqn)
     if first.root and power == 2:
         return _Bound(first.degree, squares=True)
     if root := next((operand.root for operand in operands if operand.root), None):
@@ -61,7 +61,7 @@ def _bound(eqn: JaxprEqn, operands: list[_Bound]) -> _Bound:
         bound = _Bound(first.degree * power, squares=power == 2)
     elif name in _PRODUCTS:
         bound = _Bound(sum(degrees))
-    elif name in _LINEAR or (name in _LINEAR_IF and not degrees[_LINEAR_IF[name]]) or _widens(eqn):
+    elif name in LINEAR or (name in _LINEAR_IF and not degrees[_LINEAR_IF[name]]) or _widens(eqn):
         bound = _Bound(max(degrees), squares=first.squares and name in _SUMS)
     else:
         return _Bound(broken=name)
@@ -99,7 +99,7 @@ def _loosest(*bounds: _Bound) -> _Bound:
     return _Bound(max((bound.degree for bound in bounds), default=0), broken=broken)
 
 
-def _power(eqn: JaxprEqn) -> int | None:
+def power_of(eqn: JaxprEqn) -> int | None:
     """The whole, positive power to which the operation raises its first operand, if it does."""
     name, last = eqn.primitive.name, eqn.invars[-1]
     if name == "square" or (name == "mul" and eqn.invars[0] is last):

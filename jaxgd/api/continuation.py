@@ -10,6 +10,7 @@ from jax.core import Tracer
 from jaxgd.api.groups import Prepare, plan_groups
 from jaxgd.loop.task import Plan
 from jaxgd.problem.call import Call
+from jaxgd.problem.optimizers import SECOND_ORDER
 from jaxgd.problem.settings.grid import Grid, classes, column_of, members
 from jaxgd.problem.settings.keywords import OWN, bind, takers
 from jaxgd.problem.start import Start
@@ -52,7 +53,7 @@ def inherited(call: Call, grid: Grid, fit: Fit, given: Any) -> tuple[Grid, Prepa
     """
     replaced = {*given} - _LENGTHS | {*grid.settings}
     left = {name: value for name, value in fit.settings.items() if name not in replaced}
-    if isinstance(left.get("optimizer"), str):
+    if isinstance(name := left.get("optimizer"), str) and name not in (fit.solver, *SECOND_ORDER):
         raise ValueError(
             f"The run to continue had the optimizer {left['optimizer']!r}, of which a folder keeps "
             "only the name: pass it as optimizer=."
@@ -83,6 +84,16 @@ def with_earlier_axes(grid: Grid, earlier: Sweep, given: Collection[str]) -> Gri
     return Grid(grid.settings | kept, grid.shape)
 
 
+def check_each(earlier: Sweep, lengths: Mapping[str, int]) -> None:
+    grid = earlier.grid
+    had = {name: int(grid.settings[name].max()) + 1 for name in grid.averaged[1:]}
+    if had != {name: n for name, n in lengths.items() if n > 1 or name not in grid.each_axes}:
+        raise ValueError(
+            f"The data of the sweep to continue had the `each` axes {had}, and these have "
+            f"{dict(lengths)}: pass the same arguments."
+        )
+
+
 def plan_rest(call: Call, grid: Grid, earlier: Sweep) -> list[Plan]:
     def prepare(call: Call, lanes: np.ndarray) -> Call:
         old, rated = earlier.part(lanes).outcome, call.options.learning_rate is not None
@@ -97,6 +108,7 @@ def plan_rest(call: Call, grid: Grid, earlier: Sweep) -> list[Plan]:
 
     # An axis of the start function alone has done its work, and only tells the lanes apart.
     spent = [name for name in earlier.start_axes if name not in OWN and not takers(name, call)]
+    spent = [name for name in spent if name not in call.each_axes]
     axes = {name: values for name, values in grid.settings.items() if name not in spent}
     used_up = np.isin(earlier.status, (Status.COMPLETED, Status.MAX_STEPS))
     lanes = np.flatnonzero(used_up | (past("provisional") > 0))

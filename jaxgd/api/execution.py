@@ -15,12 +15,14 @@ from jaxgd.core.precision import lenient
 from jaxgd.core.vectors import take
 from jaxgd.fastpaths import fastest
 from jaxgd.loop.task import Plan
-from jaxgd.problem.call import Call
+from jaxgd.problem.call import Call, Conventions
 from jaxgd.problem.columns import with_checked_columns
+from jaxgd.problem.each import entries_in, example, of_lane
+from jaxgd.problem.optimizers import IN_OPTAX, SECOND_ORDER
 from jaxgd.problem.options import Options
 from jaxgd.problem.settings.grid import Grid
 from jaxgd.problem.settings.labels import encoded
-from jaxgd.results.fit import Interrupted
+from jaxgd.results.fit import Fit, Interrupted
 from jaxgd.results.parts import Part
 from jaxgd.results.sweep import Sweep, result_of
 from jaxgd.runtime.hardware.devices import Layout, automatic, layout_of, processes_of
@@ -45,7 +47,10 @@ def takes_options(function: Function) -> Function:
     return function
 
 
-def read_call(function: str, cost: Any, start: Any, data: Any, given: dict[str, Any]) -> Call:
+def read_call(
+    function: str, cost: Any, start: Any, data: Any, given: dict[str, Any], axes: Any = ()
+) -> Call:
+    """`axes` are the names of a sweep's."""
     if unknown := given.keys() - _OPTIONS.keys():
         remedy = "Put an axis in over={...}, and bind" if function == "sweep" else "Bind"
         raise TypeError(
@@ -55,10 +60,42 @@ def read_call(function: str, cost: Any, start: Any, data: Any, given: dict[str, 
     if isinstance(given.get("history"), Iterator):  # each group reads it
         given = given | {"history": tuple(given["history"])}
     options = Options(**{name: value for name, value in given.items() if value is not None})
+    conventions = _conventions(options.checkpoint)
+    if options.optimizer is None:
+        optimizer = _default_optimizer(start, options, axes, conventions)
+        options = dataclasses.replace(options, optimizer=optimizer)
     start = with_checked_columns(start, cost, data, options)
     start = start if isinstance(start, Sweep) else automatic(start)
     cost = with_checked_keywords(cost)
-    return Call(cost, start, automatic(as_data(cost, data)), options)
+    data = automatic(as_data(cost, data))
+    own = (example(data), options, data) if entries_in(data) else (data, options)
+    return Call(cost, start, *own, conventions=conventions)
+
+
+def _conventions(checkpoint: Any) -> Conventions:
+    if checkpoint is None:
+        return Conventions()
+    from jaxgd.checkpoint.folder import Folder
+
+    stored, _ = Folder(checkpoint).newest()
+    return Conventions(**stored.record["conventions"]) if stored else Conventions()
+
+
+def _default_optimizer(start: Any, options: Options, axes: Any, conventions: Conventions) -> str:
+    def given(*names: str) -> bool:
+        return any(name in axes or getattr(options, name, None) is not None for name in names)
+
+    if isinstance(start, Fit | Sweep):
+        kept = start.solver.partition("+")[0].removeprefix("proximal_")
+        if kept in IN_OPTAX:  # unless its rate was bound to it, and so is lost
+            return kept if "learning_rate" in start.settings or kept == "lbfgs" else "sgd"
+        if kept not in (*SECOND_ORDER, "closed_form") or given("learning_rate", "batch_size"):
+            return "sgd"
+        return kept if kept in ("newton", "newton_cg") else "auto"
+    descends = given("learning_rate", "steps", "epochs", "batch_size", "patience")
+    # These are axes of plain descent's own.
+    descends |= given("momentum", "nesterov") or any("optimizer." in str(name) for name in axes)
+    return "auto" if conventions.chooses_solver and not descends else "sgd"
 
 
 def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool) -> Any:
@@ -79,7 +116,7 @@ def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool)
         return kept(part._replace(history=history))
 
     def about() -> dict[str, Any]:
-        data = {f"data[{i}]": argument for i, argument in enumerate(call.data)}
+        data = {f"data[{i}]": argument for i, argument in enumerate(call.all_data or call.data)}
         if not grid.shape:
             return {"function": "minimize", **data}
         # Lanes that a continued sweep leaves alone are in no plan, so its costs stand for them.
@@ -93,7 +130,7 @@ def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool)
     run = Run(plans, [*map(layout, plans)], grid, finish, [*map(kept, ended)])
     processes = processes_of(devices) if grid.shape else run.layouts[0].processes
     with lenient():
-        finished, parts = supervise(run, options, processes, about), run.parts()
+        finished, parts = supervise(run, call, processes, about), run.parts()
         if not finished:
             raise Interrupted(result_of(parts, grid)) if parts else KeyboardInterrupt
         return result_of(parts, grid), plans
@@ -105,4 +142,6 @@ def _check_input(plan: Plan, part: Part) -> None:
     if (suspect := (part.outcome.status == Status.NON_FINITE) & early).any():
         row = int(np.searchsorted(plan.lanes, part.lanes[suspect.argmax()]))
         settings = take(plan.inputs.settings, row)
-        raise_input_errors(plan.call, plan.start.of_lanes(row).single(settings), settings)
+        call = plan.call
+        call = dataclasses.replace(call, data=of_lane(call.all_data or call.data, settings))
+        raise_input_errors(call, plan.start.of_lanes(row).single(settings), settings)

@@ -3,19 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgd.api.planning import plan
-from jaxgd.core.checks.scalars import cancels
+from jaxgd.core.checks.scalars import cancels, may_wrap
 from jaxgd.core.precision import survives_narrowing
+from jaxgd.core.tracing.staging import Staged
 from jaxgd.loop.task import Plan
 from jaxgd.problem.call import Call
+from jaxgd.problem.each import entries_in, index_name, of_lanes
 from jaxgd.problem.options import check_numbers
 from jaxgd.problem.settings.grid import Grid, classes, members, plain
 from jaxgd.problem.settings.keywords import OWN, bind, takers
+from jaxgd.problem.start import Start
 from jaxgd.solvers.optax_solver import is_bare_sgd, takes_rate
+
+_LARGEST_INTEGER = 2**24  # that is traced: float32 holds it, and sums of it fit in int32
 
 Prepare = Callable[[Call, np.ndarray], Call]
 """Adapts a group's call to its lanes, as a continuation must."""
@@ -25,25 +31,26 @@ def plan_groups(
     call: Call, grid: Grid, lanes: np.ndarray, apart: list[np.ndarray], prepare: Prepare
 ) -> list[Plan]:
     """Plans the chosen `lanes`. Those that differ in a column of `apart` never share a group."""
-    traceable = [name for name, column in grid.settings.items() if _is_traceable(name, column)]
+    columns = _taken(call, grid)
+    traceable = [name for name, column in columns.items() if _is_traceable(name, column, call)]
 
     def attempt(lanes: np.ndarray, traced: Collection[str]) -> list[Plan]:
-        fixed = [column for name, column in grid.settings.items() if name not in traced]
+        fixed = [column for name, column in columns.items() if name not in traced]
         numbers = classes((column[lanes] for column in fixed + apart), len(lanes))
         groups = [lanes[i] for i in members(numbers)]
-        return [plan(call_of(call, grid, own, traced, prepare), own) for own in groups]
+        return [_checked(plan(call_of(call, grid, own, traced, prepare), own)) for own in groups]
 
     def traces(traced: Collection[str]) -> bool:
         try:
             attempt(lanes[:1], traced)
-        except (TypeError, ValueError):
+        except Exception:
             return False
         return True
 
     try:
         groups = attempt(lanes, traced := traceable)
-    except (TypeError, ValueError):
-        # A function may need a float's value, as in `if decay > 0`. Trace all that it does not.
+    except Exception:
+        # A function may need a number's value, as in `if decay > 0`. Trace all that it does not.
         if traces(traceable):
             raise
         attempt(lanes[:1], traced := [])  # a fault of the function's own shows here
@@ -59,26 +66,53 @@ def plan_groups(
     return groups + attempt(np.sort(inexact), [name for name in traced if name in OWN])
 
 
-def _inexact_lanes(plan: Plan) -> np.ndarray:
-    """Those whose settings lose their meaning when they are traced."""
-    floats = {name: values for name, values in plan.call.swept.items() if name not in OWN}
+def _taken(call: Call, grid: Grid) -> dict[str, np.ndarray]:
+    """The axes, without any of `each` whose index no function takes."""
+    pairs = grid.settings.items()
+    return {
+        name: column for name, column in pairs if name not in call.each_axes or takers(name, call)
+    }
+
+
+def _readers(plan: Plan) -> list[tuple[Staged, Any, Any]]:
+    """Each staged function, zeros for its arguments before the settings, and the names of those."""
     objective, like, every = plan.task.objective, plan.start.like, plan.inputs.settings
-    # Each staged function, its arguments before the settings, and the names of those.
-    readers = [(objective.cost, (like, plan.task.data.arrays), every)]
+    readers = [(objective.cost, (like, plan.call.data), every)]
     readers += [(f, like, objective.observed) for f in (objective.score, objective.record) if f]
     readers += [(*reader, every) for reader in plan.task.solver.readers(like)]
     readers += [(plan.start.params, (), dict(plan.start.needs))]
-    mask = np.zeros(len(plan.lanes), bool)
-    for staged, before, names in readers:
+    return [(f, jax.tree.map(lambda _: 0, before), names) for f, before, names in readers]
+
+
+def _swept(plan: Plan, kinds: str) -> dict[str, np.ndarray]:
+    """The traced axes that the user's functions take, of these kinds of dtype."""
+    routed = {name for route in plan.call.routes.values() for name in route.values()} - {*OWN}
+    return {n: v for n, v in plan.call.swept.items() if n in routed and v.dtype.kind in kinds}
+
+
+def _checked(plan: Plan) -> Plan:
+    for staged, before, names in _readers(plan) if (integers := _swept(plan, "iu")) else ():
+        if integers.keys() & names and may_wrap(staged, before, {n: n in integers for n in names}):
+            raise TypeError("A traced integer would not behave as Python's does.")
+    return plan
+
+
+def _inexact_lanes(plan: Plan) -> np.ndarray:
+    """Those whose settings lose their meaning when they are traced."""
+    floats, mask = _swept(plan, "f"), np.zeros(len(plan.lanes), bool)
+    for staged, before, names in _readers(plan) if floats else ():
         if floats.keys() & names:
-            own = {name: floats.get(name, 0) for name in names}
-            mask |= cancels(staged, jax.tree.map(lambda _: 0, before), own)
+            mask |= cancels(staged, before, {name: floats.get(name, 0) for name in names})
     return plan.lanes[mask]
 
 
-def _is_traceable(name: str, column: np.ndarray) -> bool:
+def _is_traceable(name: str, column: np.ndarray, call: Call) -> bool:
     if name in OWN:
         return name == "seed" or (name in ("learning_rate", "l1") and column.dtype.kind == "f")
+    if column.dtype.kind in "iu":  # which in a start or an optimizer is mostly a size
+        small = -_LARGEST_INTEGER < column.min() < column.max() < _LARGEST_INTEGER
+        sizes = {"start", "optimizer"} & {*takers(name, call)}
+        return call.conventions.traces_integers and small and not sizes
     return column.dtype.kind == "f" and survives_narrowing(column)
 
 
@@ -86,7 +120,7 @@ def call_of(
     call: Call, grid: Grid, lanes: np.ndarray, traced: Collection[str], prepare: Prepare
 ) -> Call:
     """The call for lanes that are equal in every axis but the `traced` ones."""
-    fixed = {n: plain(column[lanes[0]]) for n, column in grid.settings.items() if n not in traced}
+    fixed = {n: plain(c[lanes[0]]) for n, c in _taken(call, grid).items() if n not in traced}
     options = dataclasses.replace(call.options, **{n: v for n, v in fixed.items() if n in OWN})
     if isinstance(rate := fixed.get("learning_rate"), float) and takes_rate(options.optimizer):
         check_numbers("learning_rate", rate)
@@ -94,12 +128,20 @@ def call_of(
             optimizer = functools.partial(options.optimizer, learning_rate=rate)
             options = dataclasses.replace(options, optimizer=optimizer, learning_rate=None)
     swept = {name: column[lanes] for name, column in grid.settings.items() if name in traced}
-    call = dataclasses.replace(call, options=options, swept=swept, lanes=len(lanes))
+    indices, start = {index_name(n): grid.settings[n][lanes] for n in call.each_axes}, call.start
+    if entries_in(start):
+        start = Start(of_lanes(start, indices), by_lane=True)
+    call = dataclasses.replace(
+        call, start=start, options=options, swept=swept | indices, lanes=len(lanes)
+    )
     return bind(prepare(call, lanes), fixed, list(swept))
 
 
 def axes_of(role: str, call: Call, grid: Grid) -> tuple[str, ...]:
-    return tuple(name for name in grid.settings if role in takers(name, call))
+    marked = {
+        entries.axis for entries in entries_in(call.start if role == "start" else call.all_data)
+    }
+    return tuple(name for name in grid.settings if name in marked or role in takers(name, call))
 
 
 def cost_axes(call: Call, grid: Grid) -> tuple[str, ...]:

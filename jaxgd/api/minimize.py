@@ -13,6 +13,7 @@ from jaxgd.core.precision import accurate_products, lenient
 from jaxgd.core.vectors import take
 from jaxgd.loop.derivatives import run_traced
 from jaxgd.loop.task import Plan
+from jaxgd.problem.each import has_marks
 from jaxgd.problem.settings.grid import Grid, plain
 from jaxgd.results.fit import ConvergenceError, Fit
 from jaxgd.results.parts import part_of
@@ -38,6 +39,8 @@ def minimize(
         ConvergenceError: The run is not healthy. Its `result` holds the run.
         Interrupted: Ctrl-C was pressed. Its `result` holds the work so far.
     """
+    if has_marks((start, data)):
+        raise TypeError("each gives every lane of a sweep its own value: call jaxgd.sweep.")
     call = own = read_call("minimize", cost, start, data, options)
     grid, lane = Grid({}, ()), np.zeros(1, int)
     if isinstance(call.start, Fit):
@@ -64,12 +67,15 @@ def _traced(plan: Plan, start: Any, grid: Grid) -> Fit:
     settings = {name: plain(column[0]) for name, column in grid.settings.items()}
     fields: Any = vars(part.outcome) | {"settings": settings | dict(part.outcome.settings)}
     history = continuation.whole_history(part, start, plan.first_step)
-    return Fit(**fields, history=history, path=part.path)
+    return Fit(**fields, history=history, path=part.path, solver=part.solver)
 
 
 @lenient()
 def _message(plan: Plan, fit: Fit) -> str:
     task, lane = plan.task, take(plan.inputs, 0)
     cost, start = task.cost(lane, fit.steps), plan.start.single(lane.settings)
-    solver = plan.method.is_plain_descent, task.solver.has_line_search
+    solver = (
+        plan.method.is_plain_descent,
+        task.solver.has_line_search or task.solver.is_second_order,
+    )
     return diagnose(Failure(plan.call, task.criteria, fit, cost, start, *solver))

@@ -8,23 +8,29 @@ import numpy as np
 
 from jaxgd import solvers
 from jaxgd.analytic.proof import obstacle
+from jaxgd.analytic.squares import without_roots
 from jaxgd.core.backend import is_traced, to_host
 from jaxgd.core.checks.inputs import parameter_inputs
 from jaxgd.core.precision import lenient
 from jaxgd.core.tracing.recipes import context
+from jaxgd.core.tracing.staging import Staged
 from jaxgd.core.tuning import tuning
 from jaxgd.core.vectors import alike, real_dtype, shapes, take
 from jaxgd.loop.schedule import schedule_of
-from jaxgd.loop.task import Plan, Task, stage_solver
+from jaxgd.loop.task import Plan, Task, cost_to_stage_on
 from jaxgd.problem import data as kinds_of_data
 from jaxgd.problem.call import Call
+from jaxgd.problem.constraints import Box, refuse_start_outside
 from jaxgd.problem.data.base import Inputs
 from jaxgd.problem.functions import stage_objective
 from jaxgd.problem.objective import BoundCost
 from jaxgd.problem.settings.keywords import with_run_size
 from jaxgd.problem.start import Start, start_and_settings
 from jaxgd.solvers.base import Method, Solver
+from jaxgd.solvers.trust_region import Region
 from jaxgd.verdicts.status import Criteria
+
+_STALL_STEPS = 1000, 40  # of a first-order solver, and of a second-order one
 
 
 def plan(call: Call, lanes: np.ndarray) -> Plan:
@@ -39,20 +45,27 @@ def plan(call: Call, lanes: np.ndarray) -> Plan:
             "With minibatches or a cost that takes `key`, each step sees another cost, so "
             "convergence cannot be judged. Pass steps= or epochs=."
         )
-    whole = data.whole(take(inputs.index, 0))
+    whole = call.data if call.all_data else data.whole(take(inputs.index, 0))
     batch = data.step_shapes() if data.is_sampled else None
     objective = stage_objective(call, like, whole, settings, batch)
-    solver = stage_solver(method, objective, data, like, inputs)
+    if options.is_second_order:
+        objective = dataclasses.replace(objective, cost=without_roots(objective.cost))
+    if isinstance(objective.project, Box) and not isinstance(start.params, Staged):
+        refuse_start_outside(objective.project, start.params)
+    cost = cost_to_stage_on(objective, data, inputs)
+    solver, name = method.stage(like, cost), method.name(like, cost)
     criteria = _criteria(call, objective.on_all(whole, settings), like, method, noisy)
+    if solver.is_second_order:
+        criteria = dataclasses.replace(criteria, compensated=False, stall_steps=_STALL_STEPS[1])
     if noisy and solver.skips_non_finite:
         criteria = dataclasses.replace(criteria, skips_bad_batches=True)
     has_metrics = bool(objective.record or objective.cost.result[1])
-    schedule = schedule_of(call, call.first_step + length, has_metrics)
+    schedule = schedule_of(call, call.first_step + length, has_metrics, solver.is_second_order)
     limits = tuning().block_operations, tuning().parallel_certificate_values
     task = Task(objective, data, solver, schedule, criteria, *limits)
     # Under jit every call gives a tracer, as `context` does, even if no argument is one.
     traced = is_traced((context(), task, start, settings))
-    return Plan(task, _continued(start, solver), inputs, lanes, call, method, traced)
+    return Plan(task, _continued(start, solver), inputs, lanes, call, method, name, traced)
 
 
 def _criteria(call: Call, cost: BoundCost, like: Any, method: Method, noisy: bool) -> Criteria:
@@ -66,6 +79,7 @@ def _criteria(call: Call, cost: BoundCost, like: Any, method: Method, noisy: boo
         compensated=tol is not None and tol < 1e6 * cost.eps(like),
         noisy=noisy,
         adaptive=adaptive,
+        stall_steps=_STALL_STEPS[0],
         has_exact_limit=plain and not obstacle(function.program, parameter_inputs(function, like)),
     )
 
@@ -73,6 +87,8 @@ def _criteria(call: Call, cost: BoundCost, like: Any, method: Method, noisy: boo
 def _continued(start: Start, solver: Solver) -> Start:
     if start.state is None:
         return start
+    if solver.is_second_order != isinstance(start.state, Region):  # neither has use for the other's
+        return dataclasses.replace(start, state=None)
     state = solver.continued(start.state, start.params)
     if not alike(shapes(state, drop=start.by_lane), shapes(solver.state_shapes)):
         raise ValueError(

@@ -10,7 +10,9 @@ from jaxgd.api import continuation
 from jaxgd.api.execution import execute, read_call, takes_options
 from jaxgd.api.groups import axes_of, cost_axes, plan_groups
 from jaxgd.core.precision import accurate_products
+from jaxgd.problem.each import read_each
 from jaxgd.problem.settings import grid as grids
+from jaxgd.problem.settings.keywords import OWN
 from jaxgd.results import ranking
 from jaxgd.results.fit import Fit
 from jaxgd.results.sweep import Sweep
@@ -34,6 +36,7 @@ def sweep(
 
     Args:
         cost, start, *data: As for `minimize`. The start may also be a `Sweep` to continue.
+            `jaxgd.each` marks a start or a data argument that has an entry for each lane.
         learning_rate: Many rates, which are the grid's first axis, or one for all lanes.
         over: A dict of axes, for a grid whose last axis varies fastest. A list of dicts or a data
             frame gives exact points. A name goes to each of the cost, the start function and the
@@ -53,18 +56,26 @@ def sweep(
     many = many and getattr(learning_rate, "ndim", 1) > 0
     options = options if many else {**options, "learning_rate": learning_rate}
     options = {name: value for name, value in options.items() if value is not None}
+    start, data, each = read_each(cost, start, data)
+    if taken := each.keys() & OWN:
+        raise ValueError(f"{taken.pop()} is one of jaxgd's own axes: give each another name.")
     if isinstance(start, Sweep) and not many and over is None:
         grid = grids.Grid(start.settings, start.shape)
     else:
-        grid = grids.read(learning_rate if many else None, over)
+        grid = grids.read(learning_rate if many else None, over, each)
         if isinstance(start, Sweep):
             grid = continuation.with_earlier_axes(grid, start, options)
-    call = read_call("sweep", cost, start, data, _with_first_lane(options, grid, keep))
-    call, prepare = dataclasses.replace(call, pauses=RUNGS if prune else ()), lambda call, _: call
+    if isinstance(start, Sweep):
+        continuation.check_each(start, each)
+    each_axes = start.grid.each_axes if isinstance(start, Sweep) else tuple(each)
+    given = _with_first_lane(options, grid, keep)
+    call = read_call("sweep", cost, start, data, given, grid.settings)
+    call = dataclasses.replace(call, pauses=RUNGS if prune else (), each_axes=each_axes)
+    prepare: Any = lambda call, _: call  # noqa: E731
     if isinstance(call.start, Fit):
         grid, prepare, _ = continuation.inherited(call, grid, call.start, options)
     starting = start.start_axes if isinstance(start, Sweep) else axes_of("start", call, grid)
-    grid = grid._replace(cost_axes=cost_axes(call, grid), start_axes=starting)
+    grid = grid._replace(cost_axes=cost_axes(call, grid), start_axes=starting, each_axes=each_axes)
     if prune and not call.options.fixed_length:
         raise ValueError(
             "prune=True halves the settings at shares of the run: pass steps or epochs."

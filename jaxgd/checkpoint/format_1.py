@@ -101,7 +101,8 @@ def functions(plan: Plan) -> Record:
         settings, batch = settings | {"stream": plan.inputs.index}, task.data.step_shapes()
     objective = stage_objective(call, like, data, settings, batch)
     cost = objective.on_batch(batch or data, shapes(settings, drop=1), np.int32(0))
-    solver: Any = plan.method.stage(like, cost)
+    method: Any = plan.method
+    solver = method._replace(to_minimum=None).stage(like, cost)
     return {
         "start": plan.start.params,
         "cost": stage_user_cost(call, like, data, own),

@@ -41,7 +41,7 @@ def as_part(record: Record, **likes: Any) -> Part:
     fields = {name: as_tree(node) for name, node in record["outcome"].items()}
     for name, like in likes.items() if fields["params"] is not None else ():
         fields[name] = jax.tree.structure(like).unflatten(jax.tree.leaves(fields[name]))
-    return Part(record["lanes"], Outcome(**fields), History(**record["history"]), record["path"])
+    return Part(**record | {"outcome": Outcome(**fields), "history": History(**record["history"])})
 
 
 def of_state(tree: Any) -> Record:

@@ -16,6 +16,7 @@ from jaxgd.comparison.entries import Entry
 from jaxgd.comparison.results import Comparison, Standing
 from jaxgd.comparison.rounds import Trial, tune
 from jaxgd.comparison.tracking import hold
+from jaxgd.core.vectors import coarsest_eps
 from jaxgd.problem.options import Options
 from jaxgd.solvers.optax_solver import is_sgd
 
@@ -42,7 +43,8 @@ def compare(
             function such as `optax.adam`, whose learning rate is tuned; a pair of either and a
             dict of more axes to tune; or a ready transformation, which runs as it is.
         target: The distance to the minimizer, as a share of the start's, that a run must reach
-            and then keep for a quarter as long again, and at least ten steps.
+            and then keep for a quarter as long again, and at least ten steps. Where the
+            minimum is flat, or a run finds one as low elsewhere, it is the gap in cost instead.
         learning_rate: The first grid of rates. By default it follows the problem's scale.
         max_steps: The most steps that a run may take.
         progress: False hides the bar that a long sweep shows.
@@ -50,20 +52,45 @@ def compare(
     if not isinstance(problem, Problem):
         raise TypeError(
             f"compare takes a problem with a known answer, not {problem!r:.60}. Make one with "
-            "jaxgd.analytic.problem(cost, start, *data, minimizer=...)."
+            "jaxgd.analytic.problem(cost, start, *data)."
         )
     if not (isinstance(target, numbers.Real) and 0 < target < 1):
         raise ValueError(f"target is a relative error between 0 and 1, not {target!r}.")
     Options(max_steps=max_steps)
-    standings = [
-        _standing(problem, entry, tune(problem, entry, target, max_steps, progress), target)
-        for entry in entries.read(problem, optimizers, learning_rate)
-    ]
+    field = entries.read(problem, optimizers, learning_rate)
+
+    def trials(error: Any) -> list[Trial]:
+        return [tune(problem, entry, error, target, max_steps, progress) for entry in field]
+
+    # A distance says nothing where other points are as good as the minimizer.
+    by_gap = problem.is_flat
+    if not by_gap:
+        found = trials(problem.error)
+        by_gap = any(_is_elsewhere(problem, trial, target) for trial in found)
+    found = trials(problem.relative_gap) if by_gap else found  # pyright: ignore
+    pairs = zip(field, found, strict=True)
+    standings = [_standing(problem, entry, trial, target, by_gap) for entry, trial in pairs]
     ranked = sorted(standings, key=lambda s: (s.steps, s.gradients, s.error))
-    return Comparison(tuple(ranked), target, problem.name)
+    return Comparison(tuple(ranked), target, problem.name, "gap" if by_gap else "distance")
 
 
-def _standing(problem: Problem, entry: Entry, trial: Trial, target: float) -> Standing:
+def _is_elsewhere(problem: Problem, trial: Trial, target: float) -> bool:
+    """Whether a run has ended at another minimum that is as low, and not in a shallow valley."""
+    if trial.steps < np.inf or problem.exact is not None or not trial.error < np.inf:
+        return False
+    gap = float(problem.gap(trial.params))
+    if not gap <= target * float(problem.gap(problem.start)):
+        return False
+    # On the way to the minimizer, the cost would fall steadily.
+    ends = trial.params, problem.minimizer
+    between = (jax.tree.map(lambda a, b, t=t: a + t * (b - a), *ends) for t in (0.3, 0.5, 0.7))
+    rounding = 100 * coarsest_eps(problem.start) * abs(problem.minimum)
+    return bool(max(map(problem.gap, between)) > 2 * abs(gap) + rounding) or gap < -rounding
+
+
+def _standing(
+    problem: Problem, entry: Entry, trial: Trial, target: float, by_gap: bool
+) -> Standing:
     return Standing(
         entry.name,
         trial.settings,
@@ -71,7 +98,7 @@ def _standing(problem: Problem, entry: Entry, trial: Trial, target: float) -> St
         float(trial.gradients),
         _seconds(problem, entry, trial) if trial.steps < np.inf else np.nan,
         _measured_contraction(trial, target),
-        *_theory(problem, entry, trial, target),
+        *((np.nan,) * 3 if by_gap else _theory(problem, entry, trial, target)),
         float(trial.error),
         trial.history,
         trial.edges,

@@ -10,7 +10,7 @@ import optax
 from jaxgd.analytic import Problem, sharpness
 from jaxgd.core.checks.inputs import keywords
 from jaxgd.core.vectors import flatten
-from jaxgd.problem.options import is_ready
+from jaxgd.problem.optimizers import is_ready
 from jaxgd.solvers.optax_solver import is_sgd, needs_rate
 
 _POINTS = 13

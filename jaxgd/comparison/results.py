@@ -57,11 +57,17 @@ class Standing:
 
 @pytree
 class Comparison:
-    """Optimizers in order, fewest steps first. Index it by name or by rank."""
+    """Optimizers in order, fewest steps first. Index it by name or by rank.
+
+    Attributes:
+        measure: What the error is, as a share of the start's: the "distance" to the minimizer, or
+            the "gap" in cost above the minimum.
+    """
 
     standings: tuple[Standing, ...]
     target: float
     problem_name: str = static()
+    measure: str = static(default="distance")
 
     @property
     def best(self) -> Standing:
@@ -109,7 +115,10 @@ class Comparison:
             shown = format(measured, form) if np.isfinite(measured) else "-"
             return shown + ("" if np.isnan(predicted) else f" ({predicted:{form}})")
 
-        return f"{self.problem_name}: to a relative error of {self.target:g}", {
+        goal = f"error of {self.target:g}"
+        if self.measure == "gap":
+            goal = f"gap in cost of {self.target:g}, because the minimum is flat or not unique"
+        return f"{self.problem_name}: to a relative {goal}", {
             "optimizer": [s.name for s in self],
             "steps (exact)": [
                 beside(s.steps, s.predicted_steps, ",.0f") if s.reached else missed(s.error)

@@ -27,14 +27,18 @@ class Trial(NamedTuple):
     error: float
     history: History
     edges: tuple[str, ...]
+    params: Any
 
 
-def tune(problem: Problem, entry: Entry, target: float, max_steps: int, progress: bool) -> Trial:
-    optimizer = tracked(entry.optimizer, problem.error, target)
+def tune(
+    problem: Problem, entry: Entry, error: Any, target: float, max_steps: int, progress: bool
+) -> Trial:
+    """`error` is a function of the parameters, which is one at the start."""
+    optimizer = tracked(entry.optimizer, error, target)
     axes = {name: Axis.of(name, values) for name, values in entry.axes.items()}
     budget, most, trials = _SHORTEST, int(max_steps + hold(max_steps)), []
     while len(trials) < _MOST_ROUNDS:
-        trial = _round(problem, optimizer, axes, min(budget, most), progress)
+        trial = _round(problem, error, optimizer, axes, min(budget, most), progress)
         trials.append(trial)
         if trial.steps < np.inf:  # no later round need go on for longer than this took
             budget = max(_SHORTEST, int(1.02 * trial.steps + hold(trial.steps)))
@@ -49,7 +53,12 @@ def tune(problem: Problem, entry: Entry, target: float, max_steps: int, progress
 
 
 def _round(
-    problem: Problem, optimizer: Any, axes: dict[str, Axis], steps: int, progress: bool
+    problem: Problem,
+    measure: Any,
+    optimizer: Any,
+    axes: dict[str, Axis],
+    steps: int,
+    progress: bool,
 ) -> Trial:
     keys = {name: name if name == "learning_rate" else f"optimizer.{name}" for name in axes}
     over = {key: axes[name].values for name, key in keys.items()}
@@ -60,7 +69,7 @@ def _round(
         over=over or {"seed": [0]},
         optimizer=optimizer,
         steps=steps,
-        record={"error": problem.error},
+        record={"error": measure},
         history=np.linspace(0, steps, _RECORDED).astype(int),
         progress=progress,
     )
@@ -80,5 +89,5 @@ def _round(
         winner = np.where(error < 1.001, -rates, rates).argmin()
     settings = {name: grids.plain(runs.settings[key][winner]) for name, key in keys.items()}
     edges = tuple(name for name, axis in axes.items() if axis.on_edge(settings[name]))
-    history = runs[winner].history
-    return Trial(settings, needed[winner], gradients[winner], error[winner], history, edges)
+    fit, counts = runs[winner], (needed[winner], gradients[winner], error[winner])
+    return Trial(settings, *counts, fit.history, edges, fit.params)

@@ -13,7 +13,7 @@ import optax
 
 from jaxgd.core.backend import select
 from jaxgd.core.vectors import real_dtype
-from jaxgd.problem.options import is_ready
+from jaxgd.problem.optimizers import is_ready
 from jaxgd.solvers.optax_adapters import Adapted, adapted, states_in
 
 

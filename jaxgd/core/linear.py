@@ -57,6 +57,13 @@ class Linear:
         return f"Linear(coef={brief(self.coef)}, intercept={brief(self.intercept)})"
 
 
+def named_like(tree: Any, params: Any) -> Any:
+    """A `Linear` that was built without the names of its columns, with those of `params`."""
+    if isinstance(tree, Linear) and isinstance(params, Linear) and tree.columns is None:
+        return Linear(tree.coef, tree.intercept, params.columns)
+    return tree
+
+
 def check_columns(expected: tuple[str, ...] | None, given: tuple[str, ...] | None) -> None:
     """Refuses a frame whose columns are not the expected ones, in the expected order."""
     if expected is None or given is None or expected == given:

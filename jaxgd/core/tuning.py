@@ -59,7 +59,9 @@ class Tuning:
     simd_target: str | None = None  # by default, the widest that the CPU has
     simd_slots: str | None = None  # "lanes", "rows" or "entries": by default, the sizes decide
     simd_bytes: float = 2**26  # the most that a thread works in
-    simd_call_bytes: int = 2**25  # of the lanes' state, which a call copies
+    simd_call_bytes: int = 2**21  # of the lanes' state, which a thread copies at a time
+    simd_pool_bytes: int = 2**26  # the most in a pool,
+    simd_pool_lanes: int = 1024  # unless it would have fewer lanes than this
     simd_equations: int = 30_000  # the most in a cost, loops unrolled, because NumPy checks each
     simd_operations: float = 4e6  # a lone lane's step is left to XLA if it has more,
     simd_row_operations: float = 768  # and more than these for each row
@@ -67,9 +69,11 @@ class Tuning:
     simd_entries: float = 2**20  # of the data, beyond which lanes gain by sharing each read
     simd_parameters: float = 2**19  # in a block of lanes, beyond which they leave the cache
     simd_thread_operations: float = 4e6  # in a call, from which other threads help
+    simd_matrix_size: int = 40  # the largest whose eigenvalues a kernel finds
     gather_operations: float = 40  # what an entry costs if each slot reads its own
     tile_rows: tuple[int, int] = (32, 128)  # the fewest and the most
     tile_values: int = 2**12  # in a tile's largest intermediate
+    recomputed_values: int = 2**16  # in a lane, from which tiles are worth a second pass
     hoisted_values: int = 2**20  # the most in an array that is computed once, and not at each step
 
     # Other fast paths. The GPU's figures are an H100's.
@@ -84,6 +88,7 @@ class Tuning:
 
     # Linear algebra, and tables in files.
     dense_derivative_parameters: int = 512  # up to this, a minimum's derivative is a dense solve
+    jacobian_entries: int = 2**22  # up to this, the residuals' Jacobian is kept as a matrix
     host_block_entries: int = 2**20  # small enough to stay in the cache between two products
     device_block_entries: int = 2**20
     rough_gram_operations: float = math.inf  # from which a float64 Gram matrix is most of the time

@@ -65,9 +65,16 @@ def unflatten(vector: Any, like: Any) -> Any:
 
 def norm(vectors: Array) -> Array:
     """The Euclidean norm along the last axis, safe where the squares would over- or underflow."""
+    if isinstance(vectors, np.ndarray) and len(vectors) > 16 > vectors.shape[-1]:
+        vectors = np.asfortranarray(vectors)  # NumPy is slow to reduce along a short last axis
     largest = abs(vectors).max(-1, keepdims=True)
     unit = vectors / xp.where(largest > 0, largest, 1)
     return largest[..., 0] * xp.sqrt((unit * unit).sum(-1))
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """Zero over zero is zero."""
+    return xp.where(numerator == 0, 0, numerator / denominator)
 
 
 def tree_norm(tree: Any, axes: int = 0) -> Array:
@@ -89,6 +96,17 @@ def shapes(tree: Any, drop: int = 0) -> Any:
 
 def take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def updated(tree: Any, rows: np.ndarray, some: Any) -> Any:
+    """A copy on the host, with `some` in these rows."""
+
+    def update(whole: np.ndarray, part: np.ndarray) -> np.ndarray:
+        whole = whole.copy()
+        whole[rows] = part
+        return whole
+
+    return jax.tree.map(update, tree, some)
 
 
 def each_lane(function: Callable[..., Any], *lanes: Any) -> Any:

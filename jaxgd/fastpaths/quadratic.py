@@ -19,8 +19,9 @@ from jaxgd.fastpaths.analysis.linear_kernel import DeviceOf
 from jaxgd.fastpaths.simd.choice import vectors_for
 from jaxgd.fastpaths.simd.running import alone
 from jaxgd.linalg.factorisations.spectrum import decompose
-from jaxgd.loop.task import Plan, stage_solver
+from jaxgd.loop.task import Plan, cost_to_stage_on
 from jaxgd.problem.data.base import Data, PerLane
+from jaxgd.problem.each import entries_in, index_name
 from jaxgd.problem.start import Start
 
 _MOST_ENTRIES = 2**27
@@ -29,7 +30,8 @@ _WELL_CONDITIONED = 1e3
 
 def choose(plan: Plan, device_of: DeviceOf) -> Plan | None:
     task, like, inputs = plan.task, plan.start.like, plan.inputs
-    cost, varied = task.objective.cost, plan.call.route("cost").values()
+    cost, varied = task.objective.cost, [*plan.call.route("cost").values()]
+    varied += [index_name(entries.axis) for entries in entries_in(task.data.arrays)]
     if task.criteria.noisy or inputs.index is not None or cost.result[1] or refusal(cost, like):
         return None
     firsts, index = [0], np.zeros(1)
@@ -37,7 +39,8 @@ def choose(plan: Plan, device_of: DeviceOf) -> Plan | None:
         table = np.stack([inputs.settings[name] for name in varied], 1)
         firsts, index = np.unique(table, axis=0, return_index=True, return_inverse=True)[1:]
     d, work = size(like), effort(cost.program).operations
-    saved = inputs.lanes * plan.likely_steps * (3 * work - 6 * d * d)
+    gradients = plan.likely_steps * (1 + task.solver.matrix_size)
+    saved = inputs.lanes * gradients * (3 * work - 6 * d * d)
     spent = len(firsts) * (tuning().reduction_operations + 2 * (d + 4) * work + 4 * d**3)
     if saved < spent or len(firsts) * d * d > _MOST_ENTRIES:
         return None
@@ -57,7 +60,9 @@ def choose(plan: Plan, device_of: DeviceOf) -> Plan | None:
     arguments = like, data.step_shapes(), shapes(inputs.settings, drop=1), shapes(np.int32(0))
     leaves, structure = jax.tree.flatten(arguments)
     objective = dataclasses.replace(task.objective, cost=_staged(structure, tuple(leaves)))
-    solver = stage_solver(plan.method, objective, data, like, inputs)
+    solver = task.solver
+    if not solver.is_second_order:  # it holds the trace of any line search
+        solver = plan.method.stage(like, cost_to_stage_on(objective, data, inputs))
     plan = plan.on_path("quadratic", objective=objective, data=data, solver=solver)
     return dataclasses.replace(plan, inputs=inputs)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxgd.core.backend import any_lane, cond, while_loop
+from jaxgd.core.backend import cond, while_loop
 from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.vectors import size
 from jaxgd.linalg.operators.curvature import DENSE_UP_TO
@@ -23,13 +23,15 @@ from jaxgd.verdicts.status import CANDIDATE
 def advance(task: Task, state: State, until: Any, fewest: Any, reach: Any = None) -> State:
     """Runs to about step `until`, or until a lane is a candidate or only `fewest` are running.
 
-    With a `reach`, the cursor is not refilled, and no step passes that one.
+    With a `reach`, the cursor is not refilled, and no step passes that one. Candidates then wait
+    for the other lanes.
     """
     kernel = task.kernel and task.kernel.for_batch(len(state.lanes.status))
     task = dataclasses.replace(task, kernel=kernel)
 
     def unfinished(state: State) -> Any:
-        return state.is_due(until, fewest) & ~any_lane(state.lanes.status == CANDIDATE)
+        due = state.is_due(until, fewest)
+        return due & ~(state.lanes.status == CANDIDATE).any() if reach is None else due
 
     def segment(state: State) -> State:
         lanes, cursor, clock = state
@@ -42,6 +44,7 @@ def advance(task: Task, state: State, until: Any, fewest: Any, reach: Any = None
         lanes, cursor, clock = state
         seen = lanes.current.params, lanes.inputs, lanes.monitor
         measured = measure(task, seen, cursor, clock.step)
+        measured = measured._replace(progress=task.solver.progress(lanes.current.state))
         return after_stop(task.schedule, task.criteria, state, measured, task.skips_cost)
 
     return while_loop(unfinished, segment, state)

@@ -11,12 +11,24 @@ from jaxgd.verdicts.certificate.minimum import Finding, certify
 from jaxgd.verdicts.status import CANDIDATE, RUNNING, Status
 
 
+def certified_by_kernel(shared: Any, lanes: Lanes) -> Any:
+    """For `over_lanes`. A lane that seems to need probes first goes on to another certificate.
+
+    Among many lanes, rounding makes a few minima look flat, and probes take seconds to compile.
+    """
+    task, step, before = shared[0], lanes.checked.step, lanes.monitor
+    status, monitor = certified(task.for_certificates, lanes, probes=False, parallel=True)
+    again = (status == CANDIDATE) & (lanes.fallback == RUNNING) & (before.distance > 0)
+    tried = before.after_certificate(step, xp.zeros_like(before.distance))
+    return select(again, (lanes.fallback, tried), (status, monitor))
+
+
 def certified(task: Any, lanes: Lanes, probes: bool = True, parallel: bool = False) -> Any:
     """The new status and monitor. Without `probes`, a lane that needs them stays a candidate.
 
     `task` is a task's `for_certificates`.
     """
-    (objective, data, tol, last), now = task, lanes.checked
+    (objective, data, tol, last, stall_steps), now = task, lanes.checked
     stalled, waits = lanes.fallback == Status.STALLED, lanes.status == CANDIDATE
 
     def find(wanted: Array, lane: Any, *point: Any) -> Finding:
@@ -31,6 +43,6 @@ def certified(task: Any, lanes: Lanes, probes: bool = True, parallel: bool = Fal
         now.step, found.distance.astype(lanes.first_norm.dtype)
     )
     going = xp.where(now.step < last, RUNNING, Status.MAX_STEPS)
-    status = xp.where(stalled & ~monitor.stalled(now.step), going, lanes.fallback)
+    status = xp.where(stalled & ~monitor.stalled(now.step, stall_steps), going, lanes.fallback)
     status = xp.where(found.minimum, Status.CONVERGED, status).astype(np.int32)
     return select(waits & ~found.undecided, (status, monitor), (lanes.status, lanes.monitor))

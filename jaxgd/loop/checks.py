@@ -9,7 +9,8 @@ from jaxgd.core.vectors import each_lane, flatten, norm, tree_norm
 from jaxgd.loop.schedule import Schedule
 from jaxgd.loop.state import Best, Clock, Lanes, State
 from jaxgd.loop.task import Task
-from jaxgd.problem.data.base import NEVER, Inputs
+from jaxgd.problem.data.base import Inputs
+from jaxgd.solvers.base import Progress
 from jaxgd.verdicts.stall import probe_rate
 from jaxgd.verdicts.status import CANDIDATE, RUNNING, Criteria, Status
 
@@ -19,6 +20,7 @@ class Measurement(NamedTuple):
     metrics: dict[str, Array]  # the cost's own, and the records
     score: Any  # with early stopping
     slope: Any  # of a run to convergence: the flat parameters, gradient and projected gradient
+    progress: Progress | None = None
 
 
 @compiled
@@ -67,9 +69,7 @@ def after_stop(
         again = before._replace(current=select(failed, before.checked, seen.current))
         lanes = select(retake, again, lanes)
         costs_until, step = select(retake, (step, checked), (costs_until, step))
-    stops = [schedule.checks] + [schedule.recorded] * (not schedule.every_step)
-    stop = xp.where((stops := xp.concatenate(stops)) > step, stops, NEVER).min()
-    clock = Clock(step, xp.where(is_check, step, checked), stop, costs_until)
+    clock = Clock(step, xp.where(is_check, step, checked), schedule.next_stop(step), costs_until)
     return State(lanes._replace(history=history), state.cursor, clock)
 
 
@@ -86,9 +86,13 @@ def judge(criteria: Criteria, lanes: Lanes, measured: Measurement, step: Any, la
         w, gradient, projected = measured.slope
         monitor = monitor.after(w, gradient, norm(projected), now.cost, step)
         broken |= ~xp.isfinite(gradient).all(-1)
-        stalled = monitor.stalled(step) & (trend.rises < 2)
+        stalled = monitor.stalled(step, criteria.stall_steps) & (trend.rises < 2)
         fallback = xp.where(stalled, Status.STALLED, xp.where(last, Status.MAX_STEPS, RUNNING))
-        candidate = monitor.may_have_converged(step, criteria.tol) | stalled | last
+        possible = monitor.may_have_converged(criteria.tol)
+        if measured.progress is not None:
+            possible, curvature = measured.progress
+            monitor = monitor._replace(curvature=curvature)
+        candidate = (possible & monitor.is_worth_a_certificate(step)) | stalled | last
     if best is not None:
         improved = Best(measured.score, now.params, now.state, now.step)
         best = select(measured.score < best.score, improved, best)
@@ -107,7 +111,8 @@ def judge(criteria: Criteria, lanes: Lanes, measured: Measurement, step: Any, la
     )
     if criteria.adaptive and monitor is not None:
         unstable = moved & ~last & (broken | monitor.unstable(kept.cost, trend.first))
-        judged = select(unstable & ~monitor.stalled(step), _slowed(lanes, step), judged)
+        stalling = monitor.stalled(step, criteria.stall_steps)
+        judged = select(unstable & ~stalling, _slowed(lanes, step), judged)
     lanes = select(lanes.status == RUNNING, judged, lanes)
     return lanes._replace(current=lanes.checked)
 

@@ -76,7 +76,11 @@ def _run_jvp(length: int, inputs: Any, tangents: Any) -> Any:
 
         return jax.jvp(of_moved, ({i: leaves[i] for i in moved},), (moved,))[1]
 
-    if inputs[0].criteria.converges:
+    task, sound = inputs[0], healthy(outcome.status)
+    if progress := task.solver.progress(outcome.state):  # its steps have no derivative
+        sound &= progress.settled | task.criteria.converges
+        known = {"params": _implicit(along, inputs, outcome.params, progress.curvature)}
+    elif task.criteria.converges:
         known = {"params": _implicit(along, inputs, outcome.params, curvature)}
     else:
         end = outcome.steps if outcome.best_step is None else outcome.best_step
@@ -87,7 +91,7 @@ def _run_jvp(length: int, inputs: Any, tangents: Any) -> Any:
     # What has no derivative here gets NaN, which is seen, and not zero, which is believed.
     unknown = jnp.nan * sum(jnp.sum(leaf.real) for leaf in jax.tree.leaves(known["params"]))
     lost = jax.tree.map(lambda x: _tangent(x, lambda: jnp.full_like(x, unknown)), result)
-    soundness = jnp.where(healthy(outcome.status), 1.0, jnp.nan)
+    soundness = jnp.where(sound, 1.0, jnp.nan)
     known["params"] = jax.tree.map(lambda t: t * soundness.astype(t.dtype), known["params"])
     return result, (dataclasses.replace(lost[0], **known), *lost[1:])
 

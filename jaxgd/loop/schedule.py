@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd.core.backend import xp
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.problem.call import Call
 from jaxgd.problem.data.base import NEVER
@@ -21,6 +22,9 @@ _MOST_HISTORY = 2**25  # entries, over all lanes
 _LATE = np.concatenate([np.arange(2**k, 2 ** (k + 1), 2 ** (k - 4)) for k in range(9, 30)])
 _EARLY_DENSE = np.r_[0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32:EVERY_STEP_UNTIL:16]
 _EARLY_SPARSE = np.r_[0:EVERY_STEP_UNTIL:128]
+# A second-order solver takes few steps, so it has every second one, and then four in each doubling.
+_SECOND_ORDER = np.r_[0:8:2, (np.arange(4, 8) << np.arange(1, 28)[:, None]).ravel()]
+_SECOND_ORDER_EVERY_STEP = 128, 8  # until when the history has each step: of few lanes, and of many
 
 
 @pytree
@@ -33,16 +37,29 @@ class Schedule:
     # Those steps write the history themselves, so the loop stops only for checks.
     every_step: bool = static()
 
+    def next_stop(self, step: Any) -> Any:
+        """After a step, or on the host after each of several."""
+        stops = xp.concatenate([self.checks] + [self.recorded] * (not self.every_step))
+        if np.ndim(step):
+            return (stops := np.sort(stops))[stops.searchsorted(step, "right")]
+        return xp.where(stops > step, stops, NEVER).min()
 
-def schedule_of(call: Call, last: int, has_metrics: bool) -> Schedule:
+
+def schedule_of(call: Call, last: int, has_metrics: bool, second_order: bool) -> Schedule:
     options, first = call.options, call.first_step
     if last > MOST_STEPS:
         raise ValueError(f"A run is limited to {MOST_STEPS:,} steps, not {last:,}.")
     dense = not options.fixed_length or options.patience is not None  # it can end by itself
-    checks = _checks(first, last, dense, tuple(step_at(p, first, last) for p in call.pauses))
+    pauses = tuple(step_at(p, first, last) for p in call.pauses)
+    checks = _checks(first, last, dense, second_order, pauses)
     # A run to convergence is mostly long, and gets fewer steps with the cost.
     costs_until, wanted = EVERY_STEP_UNTIL if options.fixed_length else 128, options.history
-    if wanted is True and call.lanes * _SLOTS > _MOST_HISTORY:
+    if wanted is True and second_order:
+        costs_until = _SECOND_ORDER_EVERY_STEP[call.lanes > _SLOTS]
+        wanted = np.r_[:costs_until, _SECOND_ORDER, last]
+        if not has_metrics:
+            return Schedule(checks, _padded(wanted, 0, last, 1), np.int32(last), costs_until, True)
+    elif wanted is True and call.lanes * _SLOTS > _MOST_HISTORY:
         count = max(2, 2 ** int(np.log2(_MOST_HISTORY / call.lanes)) - 1)
         wanted = np.linspace(first, last, count).astype(int)
     if wanted is True and not has_metrics:
@@ -58,7 +75,9 @@ def step_at(share: float, first: int, last: int) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _checks(first: int, last: int, dense: bool, extra: tuple[int, ...]) -> np.ndarray:
+def _checks(first: int, last: int, dense: bool, second_order: bool, extra: Any) -> np.ndarray:
+    if second_order:
+        return _padded(np.r_[first, _SECOND_ORDER, *extra, last], first, last, 128)
     early = _EARLY_DENSE if dense else _EARLY_SPARSE
     return _padded(np.r_[first, early, _LATE, *extra, last], first, last)
 

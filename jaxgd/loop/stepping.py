@@ -26,7 +26,9 @@ def descend(
 ) -> tuple[Iterate, Array]:
     """The next iterate, and the cost at this one if it is wanted."""
     cost = task.cost_at(lane, cursor, step, with_value)
-    change, state, value, rate = task.solver.step(cost, now.params, now.state)
+    change, state, value, rate, params = task.solver.step(cost, now.params, now.state)
+    if params is not None:
+        return now._replace(params=params, state=state), value
     if now.compensation is None:
         params, dropped = optax.apply_updates(now.params, change), None
     else:

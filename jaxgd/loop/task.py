@@ -22,7 +22,8 @@ from jaxgd.problem.start import Start
 from jaxgd.solvers.base import Method, Solver
 from jaxgd.verdicts.status import Criteria
 
-_USUAL_STEPS = 1000  # of a run to convergence, for judging what is worth its overhead
+# Of a run to convergence, for judging what is worth its overhead.
+_USUAL_STEPS, _USUAL_SECOND_ORDER_STEPS = 1000, 8
 
 
 class Kernel:
@@ -102,9 +103,10 @@ class Task:
         return any(calls_out(leaf.program.jaxpr) for leaf in leaves if isinstance(leaf, Staged))
 
     @property
-    def for_certificates(self) -> tuple[Objective, Data, Any, Any]:
+    def for_certificates(self) -> tuple[Objective, Data, Any, Any, Any]:
         """All that they need. Without the solver, one compiled certificate serves any."""
-        return self.objective, self.data, self.criteria.tol, self.schedule.last
+        limits = self.criteria.tol, self.schedule.last, np.int32(self.criteria.stall_steps)
+        return self.objective, self.data, *limits
 
     def cost(self, lane: Inputs, step: Any = 0) -> BoundCost:
         """On all the rows."""
@@ -138,11 +140,8 @@ def over_lanes(function: Callable[[Any, Any], Any], shared: tuple[Any, Any], own
 _called = compiled(lambda function, *args: function(*args), 1)
 
 
-def stage_solver(
-    method: Method, objective: Objective, data: Data, like: Any, inputs: Inputs
-) -> Any:
-    cost = objective.on_batch(data.step_shapes(), shapes(inputs.settings, drop=1), np.int32(0))
-    return method.stage(like, cost)
+def cost_to_stage_on(objective: Objective, data: Data, inputs: Inputs) -> BoundCost:
+    return objective.on_batch(data.step_shapes(), shapes(inputs.settings, drop=1), np.int32(0))
 
 
 @dataclass(frozen=True)
@@ -155,6 +154,7 @@ class Plan:
     lanes: np.ndarray  # their numbers in the run
     call: Call
     method: Method
+    solver_name: str
     traced: bool  # the call is inside a JAX transformation
     fast_paths: tuple[str, ...] = ()
 
@@ -173,7 +173,8 @@ class Plan:
     @property
     def likely_steps(self) -> int:
         length = self.last_step - self.first_step
-        return min(length, _USUAL_STEPS) if self.task.criteria.converges else length
+        usual = _USUAL_SECOND_ORDER_STEPS if self.task.solver.is_second_order else _USUAL_STEPS
+        return min(length, usual) if self.task.criteria.converges else length
 
     def position(self, step: int) -> tuple[Any, Any]:
         """A step, and its place in the data."""

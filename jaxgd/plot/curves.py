@@ -86,7 +86,8 @@ def comparison(result: Comparison, *, ax: Any = None) -> Any:
     ax.set(yscale="log", ylim=(result.target / 5, 2 * min(highest, 100)))
     if max(ends) > 10 * min(ends):
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
-    ax.set(xlim=(0, None), xlabel="step", ylabel="distance to the minimizer, relative")
+    measure = {"distance": "distance to the minimizer", "gap": "cost above the minimum"}
+    ax.set(xlim=(0, None), xlabel="step", ylabel=f"{measure[result.measure]}, relative")
     style.legend(ax)
     return ax
 

@@ -203,7 +203,7 @@ def _cells(axis: Any, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _by_cell(runs: Sweep, place: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
     """For each cell: a lane of its best setting, that setting's mean, and its worst verdict."""
-    setting = classes([place, ranking.setting_numbers(runs.settings)], len(runs))
+    setting = classes([place, ranking.setting_numbers(runs.grid)], len(runs))
     tally = ranking.tally(setting, values, np.isfinite(values))
     worst = np.zeros(setting.max() + 1, int)
     np.maximum.at(worst, setting, np.where(np.isnan(values), runs.status, 0))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,12 +12,22 @@ from jaxgd.core.checks.inputs import open_keywords
 from jaxgd.problem.options import Options
 
 
+class Conventions(NamedTuple):
+    """What jaxgd decides for a call. A checkpoint keeps those with which its run began."""
+
+    chooses_solver: bool = True
+    traces_integers: bool = True
+
+
 @dataclass(frozen=True)
 class Call:
     cost: Callable[..., Any]
     start: Any  # a pytree, a function from a key to one, or a Start
-    data: tuple[Any, ...]
+    data: tuple[Any, ...]  # one lane's
     options: Options
+    all_data: tuple[Any, ...] = ()  # if lanes have their own: with `Entries` for those arrays
+    each_axes: tuple[str, ...] = ()
+    conventions: Conventions = dataclasses.field(default_factory=Conventions)
     swept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a vector for each name
     # For each function's role: which of its keywords are swept, and the setting that each gets.
     routes: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)

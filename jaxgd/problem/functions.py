@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.core.checks.inputs import n_rows, refuse_altered_numbers, stage_cost
-from jaxgd.core.linear import Linear
+from jaxgd.core.linear import Linear, named_like
 from jaxgd.core.precision import lenient
 from jaxgd.core.tracing.recipes import once
 from jaxgd.core.tracing.staging import Staged, stage
 from jaxgd.core.vectors import alike, real_dtype, shapes
 from jaxgd.problem.call import Call, pick, record_role
+from jaxgd.problem.constraints import read_bounds
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.options import check_numbers
 
@@ -29,6 +30,8 @@ def derived_key(seed: jax.Array, purpose: int, index: jax.Array) -> jax.Array:
 def stage_objective(call: Call, like: Any, data: Any, settings: Any, batch: Any) -> Objective:
     """`like` has the parameters' shapes, and `batch` those of a minibatch, if steps take one."""
     project = call.options.project and _projection(call.options.project, like)
+    if call.options.bounds is not None:
+        project = read_bounds(call.options.bounds, like)
     cost = stage_user_cost(call, like, data, settings)
     batch_cost = batch and stage_user_cost(call, like, batch, settings)
     roles = ("score", *map(record_role, call.options.record or ()))
@@ -109,7 +112,7 @@ def _score(call: Call, *arguments: Any) -> Staged | None:
 
 def _projection(project: Callable[[Any], Any], like: Any) -> Staged:
     def checked(params: Any) -> Any:
-        projected = _named_like(project(params), params)
+        projected = named_like(project(params), params)
         if not alike(*(jax.tree.map(jnp.shape, tree) for tree in (projected, params))):
             raise ValueError("project must return parameters shaped like those that it is given.")
         return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), projected, params)
@@ -117,13 +120,6 @@ def _projection(project: Callable[[Any], Any], like: Any) -> Staged:
     staged = stage(checked, like)
     refuse_altered_numbers(project, staged, like)
     return staged
-
-
-def _named_like(tree: Any, params: Any) -> Any:
-    """A `Linear` that was built without the names of its columns, with those of `params`."""
-    if isinstance(tree, Linear) and isinstance(params, Linear) and tree.columns is None:
-        return dataclasses.replace(tree, columns=params.columns)
-    return tree
 
 
 def _l1_weights(call: Call, like: Any) -> Any:
@@ -135,5 +131,5 @@ def _l1_weights(call: Call, like: Any) -> Any:
         l1 = dataclasses.replace(like, coef=l1, intercept=None if like.intercept is None else 0.0)
     for weight in jax.tree.leaves(l1):
         check_numbers("l1", weight, zero=True)
-    weights = jax.tree.broadcast(_named_like(l1, like), like)
+    weights = jax.tree.broadcast(named_like(l1, like), like)
     return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)

@@ -13,11 +13,15 @@ from jaxgd.core.checks.inputs import parameter_inputs
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tracing import terms
 from jaxgd.core.tracing.staging import Staged
-from jaxgd.core.vectors import coarsest_eps, flatten, real_dtype, unflatten
+from jaxgd.core.vectors import coarsest_eps, flatten, is_complex, real_dtype, unflatten
 from jaxgd.linalg.operators.hessians import extreme_eigenvalues, hessian_operator
+from jaxgd.problem.constraints import Box, flat_like, nudged
+from jaxgd.problem.each import of_lane
 
 Settings = dict[str, Array]
 """A lane's scalars, by the user's names: its swept floats, its learning rate and its seed."""
+
+_UNBOUNDED = -np.inf, np.inf
 
 
 @pytree
@@ -27,7 +31,7 @@ class BoundCost:
     settings: Settings
     function: Staged
     data: Any
-    project: Staged | None
+    project: Staged | Box | None
     l1: Any
     step: Any
     # A kernel's stand-in for `function`, which is good for one derivative.
@@ -37,9 +41,18 @@ class BoundCost:
     def constrained(self) -> bool:
         return self.project is not None or self.l1 is not None
 
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """Those of `function`, after the parameters."""
+        return self.data, self.settings, jnp.int32(self.step)
+
+    def is_separable(self, like: Any) -> bool:
+        """Whether each real parameter has constraints of its own, as with bounds and `l1`."""
+        return not (isinstance(self.project, Staged) or any(map(is_complex, jax.tree.leaves(like))))
+
     def smooth(self, params: Any) -> tuple[Array, Any]:
         """The user's cost and metrics."""
-        return self.function(params, self.data, self.settings, jnp.int32(self.step))
+        return self.function(params, *self.arguments)
 
     def penalty(self, params: Any) -> Any:
         if self.l1 is None:
@@ -48,14 +61,26 @@ class BoundCost:
         total = self.settings["l1"] * sum(jax.tree.leaves(terms))
         return total.astype(self.function.result[0].dtype)
 
+    def penalty_gradient(self, w: Array, like: Any) -> Array:
+        return jax.grad(lambda v: self.penalty(unflatten(v, like)))(w)
+
+    def penalty_change(self, w: Array, v: Array, like: Any) -> Any:
+        """From `w` to `v`. Term by term, so that a small change keeps its digits."""
+        if self.l1 is None:
+            return 0.0
+        sizes = (jax.tree.map(jnp.abs, unflatten(x, like)) for x in (v, w))
+        terms = jax.tree.map(
+            lambda new, old, weight: jnp.sum(weight * (new - old)), *sizes, self.l1
+        )
+        return self.settings["l1"] * sum(jax.tree.leaves(terms))
+
     def value(self, params: Any) -> Array:
         return self.smooth(params)[0] + self.penalty(params)
 
     def evaluate(self, params: Any) -> tuple[Any, Any, Any]:
         """The whole cost, the gradient of its smooth part, and the metrics."""
         differentiated = jax.value_and_grad(self.fused or self.function, has_aux=True)
-        rest = self.data, self.settings, jnp.int32(self.step)
-        (value, metrics), gradient = differentiated(params, *rest)
+        (value, metrics), gradient = differentiated(params, *self.arguments)
         # For complex parameters, JAX's gradient is the conjugate of the ascent direction.
         return value + self.penalty(params), optax.tree.conj(gradient), metrics
 
@@ -92,13 +117,35 @@ class BoundCost:
         """
         if not self.constrained:
             return gradient, lambda v: v
+        if self.is_separable(like):
+            box, penalty = self.orthant(w, gradient, like)
+            moves = box.low < box.high
+            return jnp.where(moves, gradient + penalty, 0), lambda v: jnp.where(moves, v, 0)
         landed, free = jax.linearize(
-            lambda v: flatten(self.prox(unflatten(v, like), rate)), w - rate * gradient
+            lambda v: flatten(self.prox(unflatten(v, like), rate)), nudged(w, -rate * gradient)
         )
-        penalty = jax.grad(lambda v: self.penalty(unflatten(v, like)))(landed)
+        penalty = self.penalty_gradient(landed, like)
         # A difference of parameters can round a small gradient away, so it serves only where held.
         held = (w - landed) / rate
         return free(gradient + penalty) + held - free(held), free
+
+    def orthant(self, w: Array, gradient: Array, like: Any) -> tuple[Box, Array]:
+        """For separable constraints: the box in which the penalty is linear, and its slope there.
+
+        A parameter that its bound or its penalty holds in place has no room in it.
+        """
+        box = self.project if isinstance(self.project, Box) else None
+        low, high = (flat_like(box.low, like), flat_like(box.high, like)) if box else _UNBOUNDED
+        penalty, held = jnp.zeros_like(w), False
+        if self.l1 is not None:
+            weights = self.settings["l1"] * flat_like(self.l1, like)
+            penalty = weights * jnp.sign(jnp.where(w == 0, -gradient, w))
+            held = (w == 0) & (weights > 0) & (abs(gradient) <= weights)
+            low = jnp.where(penalty > 0, jnp.maximum(low, 0), low)
+            high = jnp.where(penalty < 0, jnp.minimum(high, 0), high)
+        slope = gradient + penalty
+        held |= ((w <= low) & (slope > 0)) | ((w >= high) & (slope < 0))
+        return Box(jnp.where(held, w, low), jnp.where(held, w, high)), penalty
 
     def eps(self, params: Any) -> float:
         """The rounding unit of the arithmetic, for which 16-bit types are widened."""
@@ -114,7 +161,7 @@ class BoundCost:
 class Objective:
     cost: Staged  # (params, data, settings, step) -> (value, metrics), on all the rows
     batch_cost: Staged | None  # the same, on a minibatch
-    project: Staged | None  # params -> the nearest feasible params
+    project: Staged | Box | None  # params -> the nearest feasible params
     l1: Any  # a weight for each leaf, which settings["l1"] multiplies
     score: Staged | None  # (params, observed settings) -> scalar
     record: Staged | None  # (params, observed settings) -> {name: value}
@@ -126,9 +173,10 @@ class Objective:
 
     def on_all(self, data: Any, settings: Settings, step: Any = 0) -> BoundCost:
         step = np.int32(step) if isinstance(step, int) else step
-        return BoundCost(settings, self.cost, data, self.project, self.l1, step)
+        return BoundCost(settings, self.cost, of_lane(data, settings), self.project, self.l1, step)
 
     def on_batch(self, batch: Any, settings: Settings, step: Any, fused: Any = None) -> BoundCost:
+        batch = of_lane(batch, settings)
         return BoundCost(settings, self.step_cost, batch, self.project, self.l1, step, fused)
 
     def observe(self, function: Staged | None, params: Any, settings: Settings) -> Any:

@@ -9,25 +9,29 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax.core import Tracer
 
+from jaxgd.problem.optimizers import resolved
+
 MOST_STEPS = 2**30
-_DEFAULT_MAX_STEPS = 100_000
+_DEFAULT_MAX_STEPS, _DEFAULT_SECOND_ORDER_STEPS = 100_000, 5_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """Options:
-    optimizer: An optax transformation, or a function that makes one. By default it is
-        `optax.sgd`, or that of the sweep's lane that is being continued.
+    optimizer: An optax transformation, a function that makes one, or a name: "gauss_newton",
+        "newton", "newton_cg", "lbfgs", "sgd", "momentum", "nesterov", "adam", "adagrad" or
+        "rmsprop". By default jaxgd chooses a solver, as "auto" does. With `learning_rate`, `steps`,
+        `epochs`, `batch_size` or `patience` it is "sgd". A run that is continued keeps its own.
     learning_rate: For an optimizer function: a number, a schedule, or "auto", which follows
         the curvature. It is 0.01 if the function needs one.
     steps: Take exactly this many steps. By default, the run goes on until it converges.
     epochs: Or pass over the data this many times.
     tol: The relative distance to a minimum that counts as converged: by default 1e-4 in
         float32, and 1e-6 in float64.
-    max_steps: The most steps that a run to convergence may take: by default 100,000.
+    max_steps: The most steps that a run to convergence may take: by default 100,000, or 5,000
+        for a second-order solver.
     batch_size: Step on this many rows, cut from one shuffled epoch after another.
     replace: Draw each batch independently, with replacement.
     seed: Drives a start function, the batches and `key`. By default 0.
@@ -38,6 +42,7 @@ class Options:
     score: A function of the parameters that is lower for better ones, as a validation loss is.
     patience: Stop once `score` has not improved for this many steps, and return the best
         parameters seen.
+    bounds: `(low, high)`, each a number or a pytree like the start. Equal bounds fix a parameter.
     project: Maps parameters to the nearest allowed ones, after each step.
     l1: Adds `l1 * sum(abs(params))` to the cost, by proximal steps that give exact zeros.
         A number, or a pytree of weights for the leaves.
@@ -48,7 +53,7 @@ class Options:
         otherwise take over 1% of the time.
     """
 
-    optimizer: Any = optax.sgd
+    optimizer: Any = None
     learning_rate: Any = None
     steps: int | None = None
     epochs: int | None = None
@@ -62,6 +67,7 @@ class Options:
     history: bool | Iterable[int] = True
     score: Callable[[Any], Any] | None = None
     patience: int | None = None
+    bounds: tuple[Any, Any] | None = None
     project: Callable[[Any], Any] | None = None
     l1: Any = None
     fast: bool = True
@@ -70,6 +76,7 @@ class Options:
     checkpoint_every: float | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "optimizer", resolved(self.optimizer))
         least = {"steps": 0, "epochs": 0, "max_steps": 0, "batch_size": 1, "patience": 1}
         for name, low in least.items():
             _check_count(name, getattr(self, name), low)
@@ -95,24 +102,39 @@ class Options:
             raise TypeError(
                 "history is True, False, or the steps to keep, as in range(0, 1001, 50)."
             )
+        _check_bounds(self.bounds, self.project)
         _check_interval(self.checkpoint, self.checkpoint_every)
 
     @property
     def fixed_length(self) -> bool:
         return self.steps is not None or self.epochs is not None
 
+    @property
+    def is_second_order(self) -> bool:
+        return isinstance(self.optimizer, str)  # the other names have been resolved
+
     def length(self, rows: int) -> int:
         """The most steps that a run on this many rows takes."""
         if self.epochs is not None and self.batch_size is not None:
             return -(-int(self.epochs) * rows // int(self.batch_size))
-        given = self.steps, self.epochs, self.max_steps, _DEFAULT_MAX_STEPS
+        usual = _DEFAULT_SECOND_ORDER_STEPS if self.is_second_order else _DEFAULT_MAX_STEPS
+        given = self.steps, self.epochs, self.max_steps, usual
         return int(next(length for length in given if length is not None))
 
 
-def is_ready(optimizer: Any) -> bool:
-    """Whether it has `init` and `update`, as a transformation and `optax.MultiSteps` do."""
-    methods = (getattr(optimizer, name, None) for name in ("init", "update"))
-    return all(map(callable, methods)) and not isinstance(optimizer, type)
+def _check_bounds(bounds: Any, project: Any) -> None:
+    if bounds is None:
+        return
+    if not (isinstance(bounds, tuple | list) and len(bounds) == 2):
+        raise TypeError(
+            f"bounds is a pair (low, high), each a number or shaped like the start, not "
+            f"{bounds!r:.60}."
+        )
+    if project is not None:
+        raise ValueError(
+            "One projection after another need not give the nearest point of both sets. Leave out "
+            "bounds, and make project keep to them too."
+        )
 
 
 def _check_interval(checkpoint: Any, every: Any) -> None:

@@ -62,6 +62,7 @@ def start_and_settings(call: Call, rate: Any) -> tuple[Start, Settings]:
     seed = call.swept.get("seed", 0 if call.options.seed is None else call.options.seed)
     check_seeds(seed)
     floats = {name: values for name, values in call.swept.items() if name != "seed"}
+    integers = {name for name, values in floats.items() if values.dtype.kind in "iu"}
     if rate is not None:
         floats["learning_rate"] = 1.0 if isinstance(rate, str) else rate
     if call.options.l1 is not None:
@@ -69,7 +70,8 @@ def start_and_settings(call: Call, rate: Any) -> tuple[Start, Settings]:
     check_numbers("l1", floats.get("l1", 0), zero=True)
 
     def settings(dtype: Any) -> dict[str, Any]:
-        columns = {name: column(value, dtype) for name, value in floats.items()}
+        whole = jax.dtypes.canonicalize_dtype(int)
+        columns = {n: column(v, whole if n in integers else dtype) for n, v in floats.items()}
         return {"seed": column(seed, np.uint32), **columns}
 
     if isinstance(call.start, Start):

@@ -17,11 +17,14 @@ class Fit(Outcome):
     Attributes:
         history: The cost and the metrics along the way.
         path: Which code ran: "loop" for the ordinary loop, or the name of a fast path.
+        solver: "closed_form", "gauss_newton", "newton" or "newton_cg", after "proximal_" with `l1`
+            or `project`. Or the name of optax's function, or "optax" for any other optimizer.
         edges: The axes of its sweep on which it has the lowest or the highest value.
     """
 
     history: History
     path: str = static()
+    solver: str = static()
     edges: tuple[str, ...] = static(default=())
 
     @property
@@ -32,11 +35,11 @@ class Fit(Outcome):
     def __repr__(self) -> str:
         status, shown = self._shown()
         parts = [f"{name}={brief(value)}" for name, value in shown.items()]
-        return f"Fit({status}, {', '.join(parts)}, path={self.path!r})"
+        return f"Fit({status}, {', '.join(parts)}, solver={self.solver!r}, path={self.path!r})"
 
     def _repr_html_(self) -> str:
         status, shown = self._shown()
-        return html_record(f"Fit: {status}", shown | {"path": self.path})
+        return html_record(f"Fit: {status}", shown | {"solver": self.solver, "path": self.path})
 
     def _shown(self) -> tuple[str, dict[str, Any]]:
         status = self.status.name if isinstance(self.status, Status) else brief(self.status)

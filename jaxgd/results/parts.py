@@ -20,6 +20,7 @@ class Part(NamedTuple):
     outcome: Outcome
     history: History
     path: str
+    solver: str
 
 
 def part_of(plan: Plan, lanes: np.ndarray, outcome: Outcome, buffers: Any, final: Any) -> Part:
@@ -31,14 +32,14 @@ def part_of(plan: Plan, lanes: np.ndarray, outcome: Outcome, buffers: Any, final
     recorded = recorded[recorded <= (plan.last_step if plan.traced else outcome.steps.max())]
     history = history_of(recorded, buffers, final, outcome.steps, plan.first_step)
     outcome = dataclasses.replace(outcome, past={**outcome.past, **past})
-    return Part(lanes, outcome, history, plan.path)
+    return Part(lanes, outcome, history, plan.path, plan.solver_name)
 
 
 def stacks(parts: Sequence[Part]) -> list[list[Part]]:
     """Those that can be stacked, in the order of their lanes."""
     alike: dict[Any, list[Part]] = {}
     for part in sorted(parts, key=lambda part: part.lanes[0]):
-        alike.setdefault((structure(part.outcome), part.path), []).append(part)
+        alike.setdefault((structure(part.outcome), part.path, part.solver), []).append(part)
     return [*alike.values()]
 
 

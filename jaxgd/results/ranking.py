@@ -1,10 +1,10 @@
-"""Ranks settings by their mean over seeds."""
+"""Ranks settings by their mean over seeds, and over the data of `each`."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd.problem.settings.grid import classes
+from jaxgd.problem.settings.grid import Grid, classes
 
 
 class Tally(NamedTuple):
@@ -20,10 +20,11 @@ class Tally(NamedTuple):
         return np.lexsort((self.mean, self.failures / self.seeds))
 
 
-def setting_numbers(settings: dict[str, np.ndarray]) -> np.ndarray:
-    """For each lane, a number that it shares with those that differ only in their seed."""
-    lanes = len(next(iter(settings.values())))
-    return classes((column for name, column in settings.items() if name != "seed"), lanes)
+def setting_numbers(grid: Grid) -> np.ndarray:
+    """For each lane, a number that it shares with those that differ only in an averaged axis."""
+    return classes(
+        (c for name, c in grid.settings.items() if name not in grid.averaged), grid.lanes
+    )
 
 
 def tally(setting: np.ndarray, values: np.ndarray, sound: np.ndarray) -> Tally:
@@ -40,5 +41,6 @@ def tally(setting: np.ndarray, values: np.ndarray, sound: np.ndarray) -> Tally:
 def incomparable(axes: tuple[str, ...]) -> ValueError:
     return ValueError(
         f"The cost itself changes along {', '.join(axes)}, so its values cannot rank the lanes: "
-        "the smallest penalty would always win. Pass score=, such as a validation loss."
+        "the smallest penalty or the easiest data would win. Pass score=, such as a validation "
+        "loss."
     )

@@ -37,14 +37,21 @@ class Sweep:
 
     settings: dict[str, np.ndarray]
     history: History
-    _outcomes: tuple[Outcome, ...]  # stacked wherever their shapes and paths agree
+    _outcomes: tuple[Outcome, ...]  # stacked wherever their shapes, paths and solvers agree
     stack: np.ndarray  # for each lane: which of them
     _row: np.ndarray  # and where in it
     shape: tuple[int, ...] = static()
     _paths: tuple[str, ...] = static()
+    _solvers: tuple[str, ...] = static()
     _cost_axes: tuple[str, ...] = static()
     start_axes: tuple[str, ...] = static()
+    _each_axes: tuple[str, ...] = static()
     _names: tuple[str, ...] = static()  # JAX sorts a dict's keys
+
+    @property
+    def grid(self) -> Grid:
+        """It is internal."""
+        return Grid(self.settings, self.shape, self._cost_axes, self.start_axes, self._each_axes)
 
     @functools.cached_property
     def cost(self) -> np.ndarray:
@@ -74,6 +81,11 @@ class Sweep:
         return "+".join(dict.fromkeys(self._paths))
 
     @property
+    def solver(self) -> str:
+        """As `Fit.solver`. If groups of lanes differ, their solvers are joined by "+"."""
+        return "+".join(dict.fromkeys(self._solvers))
+
+    @property
     def params(self) -> Any:
         if self._outcomes[0].params is None:
             raise ValueError('This sweep kept no parameters: run it with keep="all".')
@@ -86,7 +98,7 @@ class Sweep:
         """The healthy lane with the lowest score, from the setting with the lowest mean score."""
         if self.score is None and self._cost_axes:
             raise ranking.incomparable(self._cost_axes)
-        values, setting = self._values, ranking.setting_numbers(self.settings)
+        values, setting = self._values, ranking.setting_numbers(self.grid)
         sound = self.healthy & np.isfinite(values)
         if not sound.any():
             raise ConvergenceError(
@@ -124,11 +136,13 @@ class Sweep:
         one = take(self._outcomes[self.stack[lane]], self._row[lane])
         params, state = jax.device_put((one.params, one.state))
         axes = {name: plain(self.settings[name][lane]) for name in self._names}
-        edges = tuple(name for name in self._names if _on_edge(name, self.settings[name], lane))
+        ordered = (name for name in self._names if name not in ("seed", *self._each_axes))
+        edges = tuple(name for name in ordered if _on_edge(self.settings[name], lane))
         history = self.history.of_lanes(lane)
         history = history.at((history.step == one.steps) | ~np.isnan(history.cost))
         one = dataclasses.replace(one, params=params, state=state)
-        return fit_of(one, axes, history, self._paths[self.stack[lane]], edges)
+        stack = self.stack[lane]
+        return fit_of(one, axes, history, self._paths[stack], self._solvers[stack], edges)
 
     def column(self, read: Callable[[Outcome], Any]) -> Any:
         """What `read` takes from an outcome, for every lane. It is internal."""
@@ -138,7 +152,8 @@ class Sweep:
     def part(self, lanes: np.ndarray) -> Part:
         """Some lanes of one stack. It is internal."""
         outcome = take(self._outcomes[stack := self.stack[lanes[0]]], self._row[lanes])
-        return Part(lanes, outcome, self.history.of_lanes(lanes), self._paths[stack])
+        history = self.history.of_lanes(lanes)
+        return Part(lanes, outcome, history, self._paths[stack], self._solvers[stack])
 
     def steps_to(self, target: float, name: str = "error") -> np.ndarray:
         """Each lane's steps until the recorded metric `name` fell to `target`, or infinity."""
@@ -162,17 +177,17 @@ class Sweep:
         return self._beside_settings(slice(None), outcomes)
 
     def summary(self, backend: str | None = None) -> Any:
-        """A data frame with a row for each setting, best first, over its seeds.
+        """A data frame with a row for each setting, best first, over its seeds and `each` data.
 
         `mean` and `std` are of the healthy lanes' score, or else their cost. `failures` counts
         the other lanes, pruned ones included.
         """
-        setting = ranking.setting_numbers(self.settings)
+        setting = ranking.setting_numbers(self.grid)
         tally = ranking.tally(setting, self._values, self.healthy)
         order, firsts = tally.order(), np.unique(setting, return_index=True)[1]
         outcomes = dict(zip(("mean", "std", "failures", "seeds"), tally, strict=True))
         outcomes = {name: column[order] for name, column in outcomes.items()}
-        return frame(self._beside_settings(firsts[order], outcomes, without="seed"), backend)
+        return frame(self._beside_settings(firsts[order], outcomes, self.grid.averaged), backend)
 
     def history_table(self, backend: str | None = None) -> Any:
         """A data frame with a row for each lane and step: its settings, cost and scalar metrics."""
@@ -181,9 +196,9 @@ class Sweep:
         columns = {name: column[kept] for name, column in columns.items()}
         return frame(self._beside_settings(columns["lane"], columns), backend)
 
-    def _beside_settings(self, lanes: Any, outcomes: dict[str, Any], without: str = "") -> Any:
+    def _beside_settings(self, lanes: Any, outcomes: dict[str, Any], without: Any = ()) -> Any:
         outcomes = {name: column for name, column in outcomes.items() if column is not None}
-        names = [name for name in self._names if name != without]
+        names = [name for name in self._names if name not in without]
         labels = {name: table_labels(name, self.settings[name])[lanes] for name in names}
         settings = {f"{n}_setting" if n in outcomes else n: labels[n] for n in names}
         return settings | outcomes
@@ -203,14 +218,14 @@ class Sweep:
 def result_of(parts: Sequence[Part], grid: Grid) -> Fit | Sweep:
     """A grid of no dimensions is that of `minimize`."""
     if not grid.shape:
-        _, outcome, history, path = parts[0]
+        _, outcome, history, *names = parts[0]
         arrays = {name: getattr(outcome, name) for name in ("params", "state", "cost", "score")}
         outcome = take(dataclasses.replace(outcome, **dict.fromkeys(arrays)), 0)
         on_device = isinstance(jax.tree.leaves(arrays["params"])[0], jax.Array)
         arrays = _only_lane(arrays) if on_device else jax.device_put(take(arrays, 0))
         outcome = dataclasses.replace(outcome, **arrays)
         axes = {name: plain(column[0]) for name, column in grid.settings.items()}
-        return fit_of(outcome, axes, history.of_lanes(0), path)
+        return fit_of(outcome, axes, history.of_lanes(0), *names)
     lanes, settings, shape = np.sort(np.concatenate([p.lanes for p in parts])), *grid[:2]
     if len(lanes) < grid.lanes:  # interrupted before some had begun
         settings, shape = {name: column[lanes] for name, column in settings.items()}, lanes.shape
@@ -221,7 +236,8 @@ def result_of(parts: Sequence[Part], grid: Grid) -> Fit | Sweep:
         stack[own], row[own] = i, np.arange(len(own))
         outcomes.append(stacked([part.outcome for part in some], [part.lanes for part in some]))
     arrays = _frozen((settings, merged_history(parts), tuple(outcomes), stack, row))
-    about: Any = shape, tuple(some[0].path for some in alike), *grid[2:], tuple(settings)
+    names = zip(*((some[0].path, some[0].solver) for some in alike), strict=True)
+    about: Any = shape, *names, *grid[2:], tuple(settings)
     return Sweep(*arrays, *about)
 
 
@@ -235,8 +251,8 @@ def _frozen(tree: Any) -> Any:
     return tree
 
 
-def _on_edge(name: str, column: np.ndarray, lane: int) -> bool:
-    if name == "seed" or column.dtype.kind not in "iuf":
+def _on_edge(column: np.ndarray, lane: int) -> bool:
+    if column.dtype.kind not in "iuf":
         return False
     low, high = column.min(), column.max()
     return bool(low < high and column[lane] in (low, high))

@@ -53,7 +53,7 @@ class Run:
                 if len(self.pools) > 1:
                     pool.offload()
             self.rung += 1
-            setting = ranking.setting_numbers(self.grid.settings)
+            setting = ranking.setting_numbers(self.grid)
             pruning.prune(self.pools, self.rung, setting, *standings)
         for i in range(len(done)):
             yield from advance(i, self.pools[0], 1)

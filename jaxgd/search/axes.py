@@ -23,7 +23,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def of(cls, name: str, given: Any) -> "Axis":
-        values = grids.read(None, {name: given}).settings[name]
+        values = grids.read(None, {name: given}, {}).settings[name]
         if values.dtype.kind != "f" or len(np.unique(values)) < 2:
             return cls(values, None)
         values = np.unique(values.astype(float))

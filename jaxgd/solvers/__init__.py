@@ -1,11 +1,12 @@
 """The solvers. Each takes a call, and gives a `Method` for it or declines."""
 
 from jaxgd.problem.call import Call
-from jaxgd.solvers import optax_solver
+from jaxgd.solvers import optax_solver, second_order
 from jaxgd.solvers.base import Method
 
 SOLVERS = [
     optax_solver.choose,
+    second_order.choose,
 ]
 
 
@@ -13,6 +14,6 @@ def choose(call: Call) -> Method:
     if method := next(filter(None, (solver(call) for solver in SOLVERS)), None):
         return method
     raise TypeError(
-        "optimizer must be an optax transformation, such as optax.adam(1e-3), or a function "
-        f"that makes one, such as optax.adam, not {call.options.optimizer!r:.60}."
+        "optimizer must be an optax transformation, such as optax.adam(1e-3), a function that "
+        f"makes one, such as optax.adam, or a name, not {call.options.optimizer!r:.60}."
     )

@@ -11,6 +11,14 @@ class Update(NamedTuple):
     state: Any
     value: Any  # the cost before the change
     rate: Any  # of the proximal step that follows it
+    params: Any = None  # in place of those two: the next parameters, which are feasible
+
+
+class Progress(NamedTuple):
+    """What a second-order solver knows of its way to a minimum."""
+
+    settled: Any  # its last step was too short to matter
+    curvature: Any  # about the largest
 
 
 class Solver:
@@ -19,6 +27,8 @@ class Solver:
     needs_value = property(lambda self: True, doc="Whether a step reads the cost's value.")
     skips_non_finite = property(lambda self: False, doc="Whether it can skip a step with NaN.")
     has_line_search = property(lambda self: False)
+    is_second_order = property(lambda self: False, doc="Whether it needs few steps, each costly.")
+    matrix_size = property(lambda self: 0, doc="Of the largest that a step factorises.")
     operations = property(lambda self: 0, doc="Roughly, in a step, beyond one gradient.")
     state_shapes = property(lambda self: None)
 
@@ -29,6 +39,9 @@ class Solver:
     def step(self, cost: BoundCost, params: Any, state: Any) -> Update:
         """It takes what it needs from `cost`: the value, the gradient or curvature."""
         raise NotImplementedError
+
+    def progress(self, state: Any) -> Progress | None:
+        """`state` may have a lane axis."""
 
     def held(self, state: Any, last: Any) -> Any:
         """`state`, with any schedule where it was for the step before the state `last`."""
@@ -52,6 +65,10 @@ class Method(Protocol):
 
     @property
     def is_plain_descent(self) -> bool: ...
+
+    def name(self, params: Any, cost: BoundCost) -> str:
+        """For `fit.solver`."""
+        ...
 
     def stage(self, params: Any, cost: BoundCost) -> Solver: ...
 

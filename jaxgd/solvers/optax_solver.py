@@ -12,7 +12,8 @@ from jaxgd.core.tracing.recipes import once
 from jaxgd.core.tracing.staging import stage
 from jaxgd.problem.call import Call, pick
 from jaxgd.problem.objective import BoundCost, Settings
-from jaxgd.problem.options import check_numbers, is_ready
+from jaxgd.problem.optimizers import is_ready, name_of
+from jaxgd.problem.options import check_numbers
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.optax_adapters import first_update
 from jaxgd.solvers.optax_staging import staged
@@ -25,6 +26,7 @@ class OptaxMethod(NamedTuple):
     names: Mapping[str, str]  # for each keyword of an optimizer function, the setting that it gets
     rate: Any
     is_plain_descent: bool
+    to_minimum: bool | None  # as `staged` takes it
 
     def make(self, settings: Settings) -> Any:
         made = self.optimizer
@@ -36,9 +38,13 @@ class OptaxMethod(NamedTuple):
             )
         return made
 
+    def name(self, params: Any, cost: BoundCost) -> str:
+        return name_of(self.optimizer)
+
     def stage(self, params: Any, cost: BoundCost) -> Solver:
-        code = "optimizer", self.optimizer, dict(self.names)
-        return once(lambda: staged(self.make, params, cost), code, (params, cost), params)
+        code = "optimizer", self.optimizer, dict(self.names), self.to_minimum
+        make = functools.partial(staged, self.make, params, cost, self.to_minimum)
+        return once(make, code, (params, cost), params)
 
     def definition(self, params: Any, settings: Settings) -> Any:
         own = {name: settings[name] for name in self.names.values()}
@@ -53,11 +59,13 @@ def choose(call: Call) -> OptaxMethod | None:
     plain = is_bare_sgd(optimizer) and not (names or callable(rate))
     if not plain and (call.options.l1 is not None or "l1" in call.swept):
         raise ValueError(
-            "l1 takes proximal steps, which find the minimum only with plain descent at a constant "
+            "l1 takes proximal steps, which in optax work only with plain descent at a constant "
             "rate. Leave out the optimizer and its settings, or put the penalty in the cost."
         )
+    to_minimum = None if is_sgd(optimizer) else not call.options.fixed_length
     if callable(rate):
-        return OptaxMethod(functools.partial(optimizer, learning_rate=rate), names, None, plain)
+        scheduled = functools.partial(optimizer, learning_rate=rate)
+        return OptaxMethod(scheduled, names, None, plain, to_minimum)
     if isinstance(rate, str):
         if rate != "auto":
             raise ValueError(f'learning_rate must be a number, a schedule or "auto", not {rate!r}.')
@@ -71,7 +79,7 @@ def choose(call: Call) -> OptaxMethod | None:
             raise ValueError("learning_rate must be one number. To try several, use jaxgd.sweep.")
         check_numbers("learning_rate", rate)
     names |= {} if rate is None else {"learning_rate": "learning_rate"}
-    return OptaxMethod(optimizer, names, rate, plain)
+    return OptaxMethod(optimizer, names, rate, plain, to_minimum)
 
 
 def _rate(optimizer: Any, given: Any) -> Any:

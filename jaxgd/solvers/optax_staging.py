@@ -11,12 +11,13 @@ from jaxgd.core.precision import lenient
 from jaxgd.core.pytrees import pytree
 from jaxgd.core.tracing.jaxprs import effort, equations, propagate
 from jaxgd.core.tracing.staging import Program, Staged, stage
-from jaxgd.core.vectors import coarsest_eps, shapes
+from jaxgd.core.vectors import coarsest_eps, flatten, norm, shapes, unflatten
 from jaxgd.problem.objective import BoundCost, Settings
 from jaxgd.solvers.base import Solver, Update
 from jaxgd.solvers.optax_adapters import adapted, averaging_state, is_averaging, states_in, widened
 
 _SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+_PROBE = 1e-3  # the share of the parameters' length by which a step finds the active constraints
 
 
 @pytree
@@ -59,7 +60,7 @@ class OptaxSolver(Solver):
 
     @property
     def has_line_search(self) -> bool:
-        return any(states_in(self.state_shapes, kind) for kind in _SEARCHES)
+        return _searches(self.state_shapes)
 
     @property
     def operations(self) -> int:
@@ -71,17 +72,26 @@ class OptaxSolver(Solver):
 
 
 @lenient()
-def staged(make: Callable[[Settings], Any], params: Any, cost: BoundCost) -> OptaxSolver:
-    """`make` gives the optax transformation for a lane's settings."""
+def staged(
+    make: Callable[[Settings], Any], params: Any, cost: BoundCost, to_minimum: bool | None
+) -> OptaxSolver:
+    """`make` gives the optax transformation for a lane's settings.
+
+    Under constraints, a run `to_minimum` steps on the active face, as any line search does. None
+    says that the optimizer has no need to.
+    """
+    rest = params, cost, None if cost.project is None else to_minimum
     try:
-        return _staged(lambda own, project: adapted(make(own), project), params, cost)
+        return _staged(lambda own, project: adapted(make(own), project), *rest)
     except TypeError:  # optax's line searches cannot be traced in 16 bits
         if coarsest_eps(params) < 1e-6:
             raise
-    return _staged(lambda own, project: widened(adapted(make(own), project)), params, cost)
+    return _staged(lambda own, project: widened(adapted(make(own), project)), *rest)
 
 
-def _staged(make: Callable[[Settings, Any], Any], params: Any, cost: BoundCost) -> OptaxSolver:
+def _staged(
+    make: Callable[[Settings, Any], Any], params: Any, cost: BoundCost, to_minimum: bool | None
+) -> OptaxSolver:
     own = None  # the state as the optimizer makes it, of which only the dtypes are read
 
     def first(params: Any, settings: Settings) -> Any:
@@ -90,15 +100,42 @@ def _staged(make: Callable[[Settings, Any], Any], params: Any, cost: BoundCost) 
         return _without_keys(own)
 
     def update(value: Any, gradient: Any, state: Any, params: Any, cost: BoundCost) -> Any:
-        extra = {"value": value, "grad": gradient, "value_fn": cost.value}
+        value_fn, kept = cost.value, lambda change: change
+        if to_minimum or (to_minimum is not None and _searches(own)):
+            gradient, value_fn, kept = _on_face(cost, params, gradient, _searches(own))
+        extra = {"value": value, "grad": gradient, "value_fn": value_fn}
         made = make(cost.settings, cost.project)
         change, new = made.update(gradient, _with_keys(state, own), params, **extra)
         # A float32 setting would otherwise widen a bfloat16 state from one step to the next.
-        return change, jax.tree.map(_cast_like, _without_keys(new), state)
+        return kept(change), jax.tree.map(_cast_like, _without_keys(new), state)
 
     params, value, cost = shapes((params, cost.function.result[0], cost))
     init = stage(first, params, cost.settings)
     return OptaxSolver(init, stage(update, value, params, shapes(init.result), params, cost))
+
+
+def _searches(state: Any) -> bool:
+    return any(states_in(state, kind) for kind in _SEARCHES)
+
+
+def _on_face(cost: BoundCost, params: Any, gradient: Any, searches: bool) -> tuple[Any, Any, Any]:
+    """The projected gradient, the cost for a line search, and what keeps a change on the face.
+
+    A preconditioned gradient can point straight out of the set far from any minimum. A
+    preconditioned projected gradient cannot.
+    """
+    w, gradient = flatten(params), flatten(gradient)
+    rate = _PROBE * jax.numpy.where(w.any(), norm(w), 1) / jax.numpy.maximum(norm(gradient), 1e-30)
+    slope, free = cost.projected(w, gradient, params, rate)
+    project: Any = cost.project
+
+    def kept(change: Any) -> Any:
+        return unflatten(free(flatten(change)) - rate * (slope - free(slope)), params)
+
+    def value(trial: Any) -> Any:
+        return cost.value(project(optax.tree.add(params, kept(optax.tree.sub(trial, params)))))
+
+    return unflatten(slope, params), value, kept if searches else lambda change: change
 
 
 def _without_keys(state: Any) -> Any:

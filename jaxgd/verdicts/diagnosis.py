@@ -51,7 +51,7 @@ class Failure(NamedTuple):
     cost: BoundCost
     start: Any
     plain: bool  # descent
-    searches: bool  # a line search sets its steps, and not a rate
+    searches: bool  # a line search or a trust region sets its steps, and not a rate
 
     @property
     def rate(self) -> float | None:
@@ -107,10 +107,11 @@ def _non_finite(run: Failure) -> str:
         return f"{found}, although the cost is finite. {_SINGULAR}"
     if started:
         remedy = "Start where it is defined"
-    elif call.options.project is not None:
-        remedy = "Make project keep the parameters strictly inside where it is defined"
+    elif run.cost.project is not None:
+        limit = "project" if call.options.bounds is None else "bounds"
+        remedy = f"Make {limit} keep the parameters strictly inside where it is defined"
     else:
-        remedy = run.lower_the_rate + ", or pass project=" * (not run.searches)
+        remedy = run.lower_the_rate + ", or pass bounds=" * (not run.searches)
     return (
         f"the cost is {float(fit.cost)}, as after a log or a root of a negative number, a "
         f"division by zero or an overflow. {remedy}, and check the data for wild values."
@@ -137,7 +138,7 @@ def _diverged(run: Failure) -> str:
         cause = f"the cost is growing without bound. {run.lower_the_rate}."
     if run.call.options.batch_size:
         cause += " The smaller the batches, the lower a rate must be to stay stable."
-    return cause + _scaling(low, high)
+    return cause + _scaling(run, low, high)
 
 
 def _stalled(run: Failure) -> str:
@@ -166,9 +167,7 @@ def _stalled(run: Failure) -> str:
     causes = {
         "bounce around a minimum (lower or decay the learning rate)": not run.searches,
         "be held by the optimizer's weight decay (put it in the cost)": own_optimizer,
-        "need plain descent to keep to project (leave out the optimizer)": constrained
-        and not run.plain,
-        "sit at a kink (smooth it, or with plain descent write it as l1= or project=)": True,
+        "sit at a kink (smooth it, or write it as l1= or as a constraint)": True,
         "have slid onto a plateau (start elsewhere)": True,
         "need float64": slope.dtype != np.float64,
     }
@@ -176,7 +175,7 @@ def _stalled(run: Failure) -> str:
     return (
         f"the cost has stopped falling, but its gradient is still {slope:.3g}. The run may "
         f"{', '.join(others)}, or {last}. For a run of fixed length, {fixed}."
-    ) + _scaling(low, high)
+    ) + _scaling(run, low, high)
 
 
 def _slow(run: Failure) -> str:
@@ -188,17 +187,17 @@ def _slow(run: Failure) -> str:
     remedies = ["raise max_steps"]
     if run.plain and not run.criteria.adaptive and 0 < rate * high < 0.5:
         remedies.insert(0, f"raise the learning rate towards {1 / high:.3g}")
-    if not (run.searches or run.cost.constrained):
+    if not run.call.options.is_second_order:
         instead = " in place of learning_rate" * (call.options.learning_rate is not None)
-        remedies.append(f"pass optimizer=optax.lbfgs(){instead}")
+        remedies.append(f'pass optimizer="auto"{instead}')
     return (
         f"the run is still {where} minimum. To get there, {', or '.join(remedies)}. If the cost "
         "has no minimum, as with separable classes, add a penalty."
-    ) + _scaling(low, high)
+    ) + _scaling(run, low, high)
 
 
-def _scaling(low: float, high: float) -> str:
-    if not low > 0 or high / low < _ILL_CONDITIONED:
+def _scaling(run: Failure, low: float, high: float) -> str:
+    if run.call.options.is_second_order or not low > 0 or high / low < _ILL_CONDITIONED:
         return ""
     return (
         f" The condition number is {high / low:.2g}, so every stable rate is slow: scale the "

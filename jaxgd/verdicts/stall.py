@@ -10,8 +10,6 @@ import numpy as np
 from jaxgd.core.backend import Array, xp
 from jaxgd.core.vectors import norm
 
-_PATIENCE = 1000
-
 
 def radius(w: Array, origin: Array, tol: Any) -> Array:
     """The most that can count as near. For a minimum at zero, the start gives the scale."""
@@ -62,19 +60,21 @@ class Monitor(NamedTuple):
             improved=xp.where(better, step, self.improved),
         )
 
-    def stalled(self, step: Array) -> Array:
-        return step - self.improved >= xp.maximum(_PATIENCE, (step - self.began) // 2)
+    def stalled(self, step: Array, fewest: Any) -> Array:
+        return step - self.improved >= xp.maximum(fewest, (step - self.began) // 2)
 
     def unstable(self, cost: Array, first: Array) -> Array:
         """The cost and the slope are both growing, or one leap has passed the `first` cost."""
         growing = (cost > self.least_cost) & (self.slope > 2 * self.least_slope)
         return growing | (cost - first > 1e-3 * abs(first))
 
-    def may_have_converged(self, step: Array, tol: Any) -> Array:
+    def may_have_converged(self, tol: Any) -> Array:
         """No minimum is nearer than slope / curvature, so until that is small none is sought."""
-        possible = self.slope <= self.curvature * radius(self.w, self.origin, tol)
+        return self.slope <= self.curvature * radius(self.w, self.origin, tol)
+
+    def is_worth_a_certificate(self, step: Array) -> Array:
         overdue = step - self.began >= 2 * (self.tried - self.began)
-        return possible & ((self.slope < self.retry_below) | overdue)
+        return (self.slope < self.retry_below) | overdue
 
     def after_certificate(self, step: Array, distance: Array) -> "Monitor":
         """The distance falls with the slope, which says when to try again."""

@@ -49,6 +49,7 @@ class Criteria:
     adaptive: bool = static()  # an unstable learning rate is halved
     # Plain descent on a quadratic, which is stable just below a rate of 2 / the largest curvature.
     has_exact_limit: bool = static()
+    stall_steps: int = static()  # the fewest without progress
     skips_bad_batches: bool = static(default=False)  # a cost that is not finite may be passed
 
     @property

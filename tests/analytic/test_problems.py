@@ -4,6 +4,7 @@ import pytest
 from scipy.optimize import rosen, rosen_hess
 from sklearn.linear_model import LogisticRegression, Ridge
 
+import jaxgd
 from jaxgd.analytic import problem, problems
 
 random = np.random.default_rng(0)
@@ -64,7 +65,6 @@ def bowl(w):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: problem(bowl, np.zeros(2)), "Pass minimizer=.* uses cosh"),
         (lambda: problem(bowl, np.zeros(2), minimizer=np.array([1, 1.01])), "is not one"),
         (lambda: problem(bowl, np.zeros(2), minimizer=np.ones(3)), "shaped like the start"),
         (lambda: problem(bowl, np.zeros(2), minimizer=np.full(2, np.nan)), "not finite"),
@@ -83,3 +83,10 @@ def bowl(w):
 def test_a_problem_with_no_sound_answer_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_minimizer_that_is_left_out_is_solved_for():
+    known = problem(bowl, np.zeros(2))
+    np.testing.assert_allclose((*known.minimizer, known.minimum), (1, 1, 2), 1e-6)
+    with pytest.raises(jaxgd.ConvergenceError, match="no minimum"):
+        problem(jnp.exp, 0.0)

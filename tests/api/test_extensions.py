@@ -43,6 +43,9 @@ class NewtonMethod(NamedTuple):
     rate: Any = None
     is_plain_descent: bool = False
 
+    def name(self, params, cost):
+        return "own"
+
     def stage(self, params, cost):
         return Newton()
 
@@ -57,11 +60,12 @@ def test_a_solver_runs_alone_in_lanes_under_grad_and_from_a_checkpoint(monkeypat
     def run(y=y, **options):
         return jaxgd.minimize(robust, np.zeros(3), X, y, optimizer="newton", **options)
 
-    monkeypatch.setattr(solvers, "SOLVERS", [*solvers.SOLVERS, choose])
+    monkeypatch.setattr(solvers, "SOLVERS", [choose])
     fit, folders = folders_left_by_kills(run, tmp_path, 2)
     peer = minimize(jax.jit(robust), np.zeros(3), (X, y), jac=jax.jit(jax.grad(robust)), tol=1e-7)
     assert_allclose(fit.params, peer.x, atol=1e-3)
     assert fit.steps <= 8
+    assert fit.solver == "own"
     assert_array_equal(run(checkpoint=folders[0]).params, fit.params)
     runs = jaxgd.sweep(robust, np.zeros(3), X, y, optimizer="newton", over={"seed": [0, 1]})
     assert_allclose(runs.params, [fit.params] * 2, rtol=1e-5)

@@ -222,7 +222,7 @@ def test_a_million_lanes_keep_only_their_costs():
     ("options", "words"),
     [
         ({}, "nothing to sweep"),
-        ({"over": {"decay": [1.0]}}, "Nothing takes the axis 'decay'.* momentum"),
+        ({"over": {"decay": [1.0]}, "steps": 1}, "Nothing takes the axis 'decay'.* momentum"),
         ({"over": {"b1": [0.9]}, "optimizer": optax.adam(1)}, "pass its function"),
         ({"over": {"seed": []}}, "'seed' is empty"),
         ({"over": {"seed": [0.5]}}, "seed must be an integer"),

@@ -162,8 +162,9 @@ def test_a_non_negative_fit_matches_scipy():
 )
 def test_a_minimum_on_the_boundary_converges(project, expected):
     problem = squares, np.zeros(3), np.eye(3), [3, -0.5, -4]
-    assert_close(jaxgd.minimize(*problem, project=project).params, expected, 1.1e-4)
-    assert jaxgd.minimize(*problem, project=project, max_steps=40, check=False).steps == 40
+    options = {"project": project, "optimizer": "sgd"}
+    assert_close(jaxgd.minimize(*problem, **options).params, expected, 1.1e-4)
+    assert jaxgd.minimize(*problem, **options, max_steps=40, check=False).steps == 40
 
 
 def test_an_equinox_model_trains():
@@ -196,6 +197,6 @@ def test_any_optax_optimizer_takes_its_own_steps(optimizer):
 
 
 def test_the_history_of_a_run_to_convergence_is_right_at_every_kept_step():
-    history = jaxgd.minimize(lambda w: w**2 / 2, 1).history
+    history = jaxgd.minimize(lambda w: w**2 / 2, 1, learning_rate=0.01).history
     assert list(history.step[:131]) == [*range(129), 144, 160]
     np.testing.assert_allclose(history.cost, 0.99 ** (2 * history.step) / 2, rtol=1e-3)

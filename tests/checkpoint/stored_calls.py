@@ -61,3 +61,21 @@ def reduced(**options):
     over = {"learning_rate": [1e-3, 0.01, 3.0], "lam": [0.0, 0.5]}
     options |= {"score": functools.partial(squares, X=X, y=y, lam=0.0), "history": False}
     return jaxgd.sweep(squares, np.zeros(3), X, y, over=over, steps=40_000, l1=0.01, **options)
+
+
+def without_fold(w, X, y, fold):
+    return jnp.mean((jnp.arange(32) % 2 != fold) * jnp.sqrt(1 + (X @ w - y) ** 2))
+
+
+def folds(**options):
+    return jaxgd.sweep(without_fold, np.zeros(3), X, y, over={"fold": [0, 1]}, **options)
+
+
+def many_fits(**options):
+    def curve(w, x, y):
+        return jnp.sum((w[0] * jnp.exp(w[1] * x) - y) ** 2)
+
+    curves = np.float32([[1], [20], [300]]) * np.exp(np.float32([[-1], [0.5], [2]]) * X[:, 0])
+    return jaxgd.sweep(
+        curve, np.ones(2), X[:, 0], jaxgd.each(curves + y), bounds=(-5, 250), **options
+    )

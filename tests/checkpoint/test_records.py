@@ -52,7 +52,13 @@ def test_another_class_comes_back_as_named_tuples_or_as_itself():
     fields = dict.fromkeys(field.name for field in dataclasses.fields(Outcome))
     history = {"step": None, "cost": None, "metrics": {}}
     outcome = fields | {"params": records.of_tree(model)}
-    record = {"lanes": None, "outcome": outcome, "history": history, "path": "loop"}
+    record = {
+        "lanes": None,
+        "outcome": outcome,
+        "history": history,
+        "path": "loop",
+        "solver": "sgd",
+    }
     loaded = records.as_part(record).outcome.params
     assert isinstance(loaded, tuple)
     assert identical((loaded.weight, loaded.bias), (model.weight, model.bias))

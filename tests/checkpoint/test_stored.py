@@ -1,4 +1,4 @@
-"""Releases that wrote formats 1 and 2 made these folders. They must never be written again.
+"""Releases that wrote each format made these folders. They must never be written again.
 
 `write` made format_1/fit and format_1/sweep, and the calls in stored_calls.py made the others.
 """
@@ -113,7 +113,7 @@ def test_an_unfinished_folder_goes_on_from_its_saved_step(tmp_path, version, nam
 def test_a_finished_folder_answers_its_call_and_no_other(tmp_path):
     folder = copy_of("format_1/failing", tmp_path)
     with pytest.raises(jaxgd.ConvergenceError) as fresh:
-        stored_calls.failing()
+        stored_calls.failing(optimizer="sgd")  # which was the default
     with saving.no_steps(), pytest.raises(jaxgd.ConvergenceError) as stored:
         stored_calls.failing(checkpoint=folder)
     assert str(stored.value) == str(fresh.value)
@@ -134,3 +134,30 @@ def test_a_save_without_the_excursions_gets_the_strictest():
     record = {"result": {"sweep": {"parts": []}}, "progress": {"rung": 0, "pieces": [pool]}}
     (batch,) = format_1.upgraded(record)["progress"]["pools"][0]["live"]
     assert_array_equal(batch["state"][".lanes.monitor.excursion"], np.zeros((1, 3)))
+
+
+@pytest.mark.filterwarnings("ignore:.*has not finished")
+def test_a_folder_keeps_the_solver_and_the_groups_that_it_began_with(tmp_path):
+    folder = copy_of("format_2/folds", tmp_path)
+    assert jaxgd.load(folder).steps.tolist() == [50]
+    stop = saving.after_each_save(lambda _: saving.press_ctrl_c())
+    with saving.chunks_of(2), stop, pytest.raises(KeyboardInterrupt):
+        stored_calls.folds(checkpoint=folder, checkpoint_every=0)
+    resumed = stored_calls.folds(checkpoint=folder)
+    assert (resumed.solver, stored_calls.folds().solver) == ("sgd", "newton")
+    saving.assert_close(resumed, stored_calls.folds(optimizer="sgd"))
+
+
+@pytest.mark.filterwarnings("ignore:.*has not finished")
+def test_an_unfinished_trust_region_sweep_goes_on(tmp_path):
+    folder = copy_of("format_3/many_fits", tmp_path)
+    stored = jaxgd.load(folder)
+    assert (stored.solver, stored.steps.max(), stored.grid.each_axes) == (
+        "gauss_newton",
+        3,
+        ("each",),
+    )
+    resumed, whole = stored_calls.many_fits(checkpoint=folder), stored_calls.many_fits()
+    assert resumed.healthy.all()
+    assert_array_equal(resumed.history.cost[:, :3], stored.history.cost[:, :3])
+    assert_allclose(resumed.params, whole.params, rtol=1e-4)

@@ -166,3 +166,26 @@ def test_a_sweep_reports_each_lanes_steps_to_a_target(problem):
 def test_bad_input_is_named(problem, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jaxgd.compare(**{"problem": problem} | options)
+
+
+def test_a_flat_minimum_is_ranked_by_the_gap_in_cost():
+    known = jaxgd.analytic.problem(lambda w: (w[0] * w[1] - 2) ** 2, np.array([0.5, 3.0]))
+    result = jaxgd.compare(known, {"slow": optax.sgd(0.01), "quick": optax.sgd(0.05)})
+    assert (result.measure, result.best.name) == ("gap", "quick")
+    assert "gap in cost of 0.0001, because the minimum is flat" in repr(result)
+    w, steps = np.array([0.5, 3.0]), 0
+    while (w.prod() - 2) ** 2 > 1e-4 * 0.25:
+        w, steps = w - 0.01 * 2 * (w.prod() - 2) * w[::-1], steps + 1
+    assert result["slow"].steps == steps
+
+
+def test_an_equal_minimum_elsewhere_counts_as_reached():
+    def wells(w):
+        return (w**2 - 1) ** 2
+
+    field = {"descent": optax.sgd(0.05)}
+    here, there = (jaxgd.analytic.problem(wells, 0.5, minimizer=end) for end in (1.0, -1.0))
+    assert jaxgd.compare(here, field).measure == "distance"
+    assert jaxgd.compare(here, field, max_steps=8).measure == "distance"
+    result = jaxgd.compare(there, field, max_steps=200)
+    assert (result.measure, result.best.reached) == ("gap", True)

@@ -26,7 +26,7 @@ def path(tune):
         X, y = np.ones((n, d), np.float32), np.ones(n, np.float32)
         X[0, 0] = corner
         start = Linear.zeros(d, intercept=True) if start is None else start
-        call = Call(cost, start, (X, y), Options(**options))
+        call = Call(cost, start, (X, y), Options(**{"optimizer": "sgd"} | options))
         planned = plan(call, np.arange(1))
         planned = dataclasses.replace(planned, inputs=take(planned.inputs, np.zeros(lanes, int)))
         return fastest(planned, lambda _: None).path

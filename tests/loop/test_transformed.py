@@ -80,7 +80,7 @@ def test_the_implicit_derivative_of_the_minimum(float64, tune, dense_up_to):
     by_lam, by_y = jax.jacrev(coef, (0, 1))(2.0, y)
     assert_close(by_lam, -inverse @ inverse @ H.T @ y, 1e-5)
     assert_close(by_y, inverse @ H.T, 1e-8)
-    assert np.isnan(jax.jacfwd(coef)(2.0, y, 5)).all()
+    assert np.isnan(jax.jacfwd(coef)(2.0, y, 0)).all()
 
 
 def test_the_implicit_derivative_of_the_lasso(float64):

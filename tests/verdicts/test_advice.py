@@ -45,7 +45,11 @@ CASES = [
     ),
     (RAW, "standardising", {"data": (standardise(RAW["data"][0]), TARGETS)}),
     (SLOW, r"rate towards ([\d.]+),", lambda rate: {"learning_rate": rate}),
-    (SLOW, r"lbfgs\(\) in place of", {"optimizer": optax.lbfgs(), "learning_rate": None}),
+    (SLOW, '"auto" in place of', {"optimizer": "auto", "learning_rate": None}),
+    (LASSO | {"max_steps": 5}, 'optimizer="auto"', {"optimizer": "auto"}),
+    (KINK | {"optimizer": None}, "write it as l1=", {"cost": lambda w: (w - 1) ** 2, "l1": 3.0}),
+    (ZEROS | {"optimizer": None}, "in place of zeros", {"start": np.array([0.5, 0.3, 0.9])}),
+    (CLASSES | {"optimizer": None}, "a penalty", {"cost": functools.partial(logistic, lam=1.0)}),
     (LINE | {"max_steps": 50}, "raise max_steps", {"max_steps": 50_000}),
     (
         LASSO | {"max_steps": 5},
@@ -71,8 +75,8 @@ CASES = [
     (LOG | {"learning_rate": 2}, "Lower the learning rate from 2", {"learning_rate": 0.1}),
     (
         LOG | {"learning_rate": 2, "steps": 9},
-        "pass project=",
-        {"project": lambda w: jnp.clip(w, 0.1, 2)},
+        "pass bounds=",
+        {"bounds": (0.1, 2)},
     ),
     (ROOT, "constant under the root", {"cost": lambda w: jnp.sqrt(w**2 + 1e-9) + (w - 2) ** 2}),
     (ROOT, "start elsewhere", {"start": 1.0}),
@@ -81,8 +85,8 @@ CASES = [
 ]
 
 
-def run(cost, start, data=(), **options):
-    return jaxgd.minimize(cost, start, *data, **options)
+def run(cost, start, data=(), optimizer="sgd", **options):
+    return jaxgd.minimize(cost, start, *data, optimizer=optimizer, **options)
 
 
 def message(call):
@@ -102,12 +106,11 @@ def test_a_remedy_works(call, words, change):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (LASSO | {"max_steps": 5}, "lbfgs"),
-        (LINE | {"max_steps": 5, "project": lambda w: w}, "lbfgs"),
+        (LOG | {"max_steps": 1, "optimizer": None}, "auto|learning rate"),
         (LINE | {"max_steps": 1, "optimizer": optax.lbfgs()}, "lbfgs|learning rate"),
-        (LINE | {"max_steps": 5, "learning_rate": "auto"}, "auto|raise the learning rate"),
+        (LINE | {"max_steps": 5, "learning_rate": "auto"}, 'rate="auto|raise the learning rate'),
         (LINE | {"optimizer": optax.sgd(2, 0.5)}, "auto"),
-        (LOG | {"learning_rate": 2, "project": lambda w: jnp.maximum(w, 0)}, "pass project"),
+        (LOG | {"learning_rate": 2, "project": lambda w: jnp.maximum(w, 0)}, "pass bounds"),
     ],
 )
 def test_no_remedy_is_already_taken_or_would_be_refused(call, words):

@@ -113,7 +113,7 @@ def test_most_curve_fits_converge(dtype):
 
 def test_a_parameter_that_has_run_off_to_1e68_is_not_converged(data, float64):
     problem = nist_nonlinear.load("MGH10")
-    params, converged, _ = nist_nonlinear.with_jaxgd(problem, problem.starts[0])
+    params, converged = nist_nonlinear.SOLVERS["jaxgd, L-BFGS"](problem, problem.starts[0])
     assert not converged or problem.digits(params) > 4
 
 

@@ -13,9 +13,9 @@ from jaxgd import ConvergenceError, Linear, Status, costs
 from tests.examples import LIMIT, X, Y, form, line
 
 
-def failure(*args, **options):
+def failure(*args, optimizer="sgd", **options):
     with pytest.raises(ConvergenceError) as caught:
-        jaxgd.minimize(*args, **options)
+        jaxgd.minimize(*args, optimizer=optimizer, **options)
     return caught.value
 
 
@@ -78,7 +78,10 @@ def test_a_cost_that_masks_nan_runs(fast):
         ({"learning_rate": 0.1, "optimizer": optax.adam(0.1)}, "ready optimizer"),
         ({"learning_rate": "auto", "optimizer": optax.adam}, "other than optax.sgd"),
         ({"learning_rate": 0.1, "optimizer": lambda: optax.sgd(1)}, "no parameter named"),
-        ({"optimizer": "adam"}, "optax transformation"),
+        ({"optimizer": 3}, "optax transformation"),
+        ({"optimizer": "Newton"}, "no solver named 'Newton'. The names are .* newton, "),
+        ({"optimizer": "newton", "learning_rate": 0.1}, "leave out learning_rate"),
+        ({"optimizer": "newton", "steps": 1, "batch_size": 1}, "neither minibatches"),
         ({"optimizer": lambda: 3}, "returned 3"),
         ({"steps": -1}, "steps must be from 0"),
         ({"steps": 1e3}, "must be an integer"),

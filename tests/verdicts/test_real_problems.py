@@ -32,7 +32,8 @@ def test_ridge_logistic_matches_scikit_learn(data, optimizer):
 def test_housing_converges_at_the_default_rate_in_float32(data):
     X, y = housing()
     X = standardise(X)
-    fit = jaxgd.minimize(jaxgd.costs.least_squares, Linear.zeros(8, intercept=True), X, y)
+    zeros = Linear.zeros(8, intercept=True)
+    fit = jaxgd.minimize(jaxgd.costs.least_squares, zeros, X, y, optimizer="sgd")
     assert_close(fit.params, jaxgd.linalg.ridge(X, y, 0, intercept=True), 1.1e-4)
 
 
@@ -101,9 +102,9 @@ def test_an_inflection_and_a_kink_are_not_minima():
 @pytest.mark.parametrize("name", ["Bennett5", "Rat43"])
 def test_nist_success_means_certified_digits(data, float64, name):
     problem = nist_nonlinear.load(name)
-    results = [nist_nonlinear.with_jaxgd(problem, start) for start in problem.starts]
+    results = [nist_nonlinear.SOLVERS["jaxgd, L-BFGS"](problem, start) for start in problem.starts]
     assert results[1][1]
-    for params, success, _ in results:
+    for params, success in results:
         assert success == (problem.digits(params) >= 4)
 
 

@@ -5,21 +5,18 @@ from argparse import Namespace
 from typing import Any
 
 import numpy as np
-import optax
 
 import jaxgd
 from jaxgd.cli.commands.problems import TableProblem, least_squares, logistic
 from jaxgd.cli.reading.table import Table
 from jaxgd.cli.writing import text
 from jaxgd.cli.writing.output import Report, by_name
+from jaxgd.core.checks.inputs import bound_keywords
+from jaxgd.problem.optimizers import IN_OPTAX
 from jaxgd.results.fit import Fit
 from jaxgd.verdicts.status import Status, healthy
 
-_SGD: dict[str, dict[str, Any]] = {
-    "sgd": {},
-    "momentum": {"momentum": 0.9},
-    "nesterov": {"momentum": 0.9, "nesterov": True},
-}
+_SGD = "sgd", "momentum", "nesterov"
 _PROBLEMS = {"squared": least_squares, "logistic": logistic}
 _MOST_STEPS, _MOST_WORK = 10**7, 2e11  # by default; work is in multiplications
 
@@ -76,13 +73,11 @@ def sweep(table: Table, arguments: Namespace) -> Report:
 
 
 def _options(problem: TableProblem, arguments: Namespace, lanes: int, least: int) -> dict[str, Any]:
-    name = arguments.optimizer
-    optimizer = optax.sgd if name in _SGD else getattr(optax, name)
-    optimizer = functools.partial(optimizer, **_SGD[name]) if _SGD.get(name) else optimizer
+    optimizer = arguments.optimizer
     if arguments.steps:
         return {"optimizer": optimizer, "steps": arguments.steps}
     budget = least
-    if problem.exact and name in _SGD:
+    if problem.exact and optimizer in _SGD:
         # Correlated columns slow descent in proportion to the condition number, so allow for it.
         curvatures = problem.exact.eigenvalues[problem.exact.eigenvalues > 0]
         needed = (20 if lanes == 1 else 10) * curvatures[-1] / curvatures[0]
@@ -94,7 +89,7 @@ def _options(problem: TableProblem, arguments: Namespace, lanes: int, least: int
 def _limit(problem: TableProblem, arguments: Namespace, run: Fit | None = None) -> float | None:
     """The rate above which the optimizer cannot settle at the minimum, if theory gives one."""
     if problem.exact and arguments.optimizer in _SGD:
-        return float(problem.exact.stability_limit(**_SGD[arguments.optimizer]))
+        return float(problem.exact.stability_limit(**bound_keywords(IN_OPTAX[arguments.optimizer])))
     if arguments.optimizer == "sgd" and run and run.status is Status.CONVERGED:
         return 2 / float(jaxgd.analytic.sharpness(problem.cost, run.params, problem.X, problem.y))
     return None
@@ -122,7 +117,9 @@ def _results(
 def _draw(plot: Any, runs: Any, problem: TableProblem, arguments: Namespace, figure: Any) -> None:
     """With what theory predicts, where it does."""
     if problem.exact and arguments.optimizer in _SGD:
-        plot = functools.partial(plot, exact=problem.exact, **_SGD[arguments.optimizer])
+        plot = functools.partial(
+            plot, exact=problem.exact, **bound_keywords(IN_OPTAX[arguments.optimizer])
+        )
     ax = plot(runs, ax=figure.subplots())
     if problem.exact and "step" not in ax.get_ylabel():
         ax.set_ylabel(f"{ax.get_ylabel()}, with the target standardised")

@@ -48,7 +48,7 @@ def as_params(start: Any) -> Any:
 
 def as_data(cost: Callable[..., Any], data: tuple[Any, ...]) -> tuple[Any, ...]:
     """The data as JAX arrays. Lists of numbers, frames and series each become one array."""
-    arguments = tuple(map(_as_argument, data, data_names(cost, len(data))))
+    arguments = tuple(map(as_argument, data, data_names(cost, len(data))))
     on_host = [leaf for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.Array)]
     placed = iter(on_host and jax.device_put(on_host))  # one call is far quicker than several
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else next(placed), arguments)
@@ -60,17 +60,22 @@ def data_names(cost: Callable[..., Any], count: int) -> list[str]:
     return [positional[i] if i < len(positional) else f"data[{i - 1}]" for i in range(1, count + 1)]
 
 
-def _as_argument(argument: Any, name: str) -> Any:
+def as_argument(argument: Any, name: str, by_lane: bool = False) -> Any:
+    """With `by_lane`, the rows are on the second axis of each array."""
+
     def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) or type(leaf) in (bool, float, complex):
             return leaf
         full_name = name + jax.tree_util.keystr(path)
-        return narrow(as_array(leaf, full_name), full_name)
+        array = as_array(leaf, full_name)
+        if by_lane and array.ndim > 1:
+            return narrow(array.swapaxes(0, 1), full_name).swapaxes(0, 1)
+        return narrow(array, full_name)
 
-    return jax.tree.map_with_path(convert, argument, is_leaf=_is_list_of_values)
+    return jax.tree.map_with_path(convert, argument, is_leaf=is_list_of_values)
 
 
-def _is_list_of_values(value: Any) -> bool:
+def is_list_of_values(value: Any) -> bool:
     if not isinstance(value, list) or not value:
         return False
     first = value[0]

@@ -1,13 +1,14 @@
 """Finds where a function needs more digits of a scalar than its dtype holds.
 
 Python does a function's arithmetic on plain numbers in float64. Traced, `t0 - 1.7e9` is done on
-numbers that have already been rounded, and the difference is lost.
+numbers that have already been rounded, and the difference is lost. Its integers never wrap around.
 """
 
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
@@ -22,6 +23,12 @@ _OPERATIONS = {
 }
 _CANCELLING = ("add", "sub", "rem")
 _MOST_ERROR = 1e-3
+_INDEXING = {"gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add"}
+_EXACT = _INDEXING | {
+    *("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "neg", "abs", "sign", "div", "rem"),
+    *("min", "max", "clamp", "select_n", "convert_element_type", "broadcast_in_dim", "reshape"),
+    *("squeeze", "concatenate", "stack", "random_seed", "random_fold_in"),
+}
 
 
 @np.errstate(all="ignore")
@@ -53,3 +60,22 @@ def cancels(staged: Staged, *args: Any) -> Any:
     inputs += [None] * (len(staged.program.jaxpr.invars) - len(inputs))
     propagate(staged.program.jaxpr, inputs, follow, None)
     return functools.reduce(np.logical_or, found)
+
+
+def may_wrap(staged: Staged, *args: Any) -> bool:
+    """Whether it multiplies an integer, raises it to a power, or does else what 32 bits may not.
+
+    The leaves of `args` are true for the integers to follow. They may be its first arguments only.
+    """
+    found = []
+
+    def follow(eqn: Any, operands: list[bool]) -> bool:
+        name = eqn.primitive.name
+        found.append(any(operands[name == "cond" :]) and name not in _EXACT)
+        gives_integers = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.integer)
+        return any(operands[: 1 if name in _INDEXING else None]) and gives_integers
+
+    inputs = [False] * staged.first_argument + jax.tree.leaves(args)
+    inputs += [False] * (len(staged.program.jaxpr.invars) - len(inputs))
+    propagate(staged.program.jaxpr, inputs, follow, False)
+    return any(found)

@@ -130,6 +130,11 @@ def unsliced(scan: JaxprEqn) -> tuple[int, int]:
     return whole(scan.invars, body.invars), whole(scan.outvars, body.outvars)
 
 
+def cpu_branch(platforms: Sequence[Any]) -> int:
+    """Which branch of `lax.platform_dependent` a CPU takes. None is the default's."""
+    return next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
+
+
 def part(jaxpr: Jaxpr, inputs: Sequence[Var], outputs: Sequence[Any]) -> Jaxpr:
     return jaxpr.replace(
         constvars=[],

@@ -12,6 +12,7 @@ from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.tracing.staging import Program, Staged
 from jaxgd.fastpaths.analysis.linear_form import LinearForm, Row, Sums, recognise
 from jaxgd.loop.task import Kernel, Plan, Task
+from jaxgd.problem.each import entries_in
 
 DeviceOf = Callable[[Plan], Any]
 """The one device that a plan would run on, or None if there are several."""
@@ -43,7 +44,7 @@ def takes_a_kernel(task: Task) -> bool:
 
 def form_of(plan: Plan) -> LinearForm | None:
     """The cost as a linear model's, on a matrix that all lanes share."""
-    if plan.inputs.index is not None:
+    if plan.inputs.index is not None or entries_in(plan.task.data.arrays):
         return None
     cost, trees = plan.task.objective.cost, (plan.start.like, plan.task.data.arrays)
     return _form(cost.program, cost.first_argument, *(len(jax.tree.leaves(t)) for t in trees))

@@ -21,7 +21,8 @@ _MOST_IN_XLA = 64  # lanes in a call
 
 
 def choose(plan: Plan, device_of: DeviceOf) -> Plan | None:
-    if not (vectors := vectors_for(plan, device_of)):
+    vectors = vectors_for(plan, device_of)
+    if not vectors or plan.task.solver.matrix_size > tuning().simd_matrix_size:
         return None
     ways, by_data = _ways(plan, vectors.width)
     for holds in [tuning().simd_slots] if tuning().simd_slots else ways:
@@ -50,11 +51,9 @@ def _ways(plan: Plan, width: int) -> tuple[list[str], bool]:
     rows = max((shape[0] for shape in arrays if shape), default=1)
     entries, operations = sum(map(math.prod, arrays)), task.operations
     if lanes == 1:  # XLA shares out large products among the cores
-        is_wide = operations >= limits.simd_row_operations * rows
-        return [] if is_wide and operations >= limits.simd_operations else [
-            "rows",
-            "entries",
-        ], False
+        gradient = operations - task.solver.operations
+        is_large = gradient >= max(limits.simd_row_operations * rows, limits.simd_operations)
+        return [] if is_large else ["rows", "entries"], False
 
     # Lanes whose data differ have to gather them, unless each block's lanes have the same.
     counts = np.bincount(plan.inputs.index) if plan.inputs.index is not None else np.array([lanes])

@@ -1,6 +1,8 @@
 """Compiles one lane's jaxpr into a function of any number of lanes."""
 
+import collections
 import concurrent.futures
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -121,9 +123,20 @@ class Executable:
         arrays = [np.ascontiguousarray(_stored(array)) for array in (*shared, *source.constants)]
         each = source.inputs.itemsize + source.outputs.itemsize
         most = source.vectors.lanes * max(4 * threads, tuning().simd_call_bytes // each)
-        for first in range(0, count, most):
-            part = slice(first, first + most)
-            self._run_blocks(arrays, [x[part] for x in own], [x[part] for x in results], threads)
+        parts = [slice(first, first + most) for first in range(0, count, most)]
+        # With enough parts, each thread also copies its own, while they are in its cache.
+        apart = len(parts) >= 2 * threads > 2
+
+        def run(part: slice) -> None:
+            lanes = ([x[part] for x in tree] for tree in (own, results))
+            self._run_blocks(arrays, *lanes, 1 if apart else threads)
+
+        with (
+            concurrent.futures.ThreadPoolExecutor(threads)
+            if apart
+            else contextlib.nullcontext() as pool
+        ):
+            collections.deque(pool.map(run, parts) if pool else map(run, parts), maxlen=0)
         return results
 
     def _run_blocks(self, arrays: Any, own: Any, results: Any, threads: int) -> None:

@@ -138,7 +138,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
 }
-_ROUNDING = frozenset({"add", "add_any", "sub", "mul", "div", "dot_general", "reduce_sum"})
+_ROUNDING = frozenset({"add", "add_any", "sub", "mul", "div", "dot_general", "reduce_sum", "eigh"})
 _REDUCTIONS = {"sum": _sum, "max": np.max, "min": np.min, "and": np.all, "or": np.any}
 _RULES: dict[str, Callable[..., Any]] = {
     **{name: lambda _, *xs, f=f, **__: f(*xs) for name, f in _ELEMENTWISE.items()},
@@ -156,6 +156,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "unstack": lambda _, x, axis: [*np.moveaxis(x, axis, 0)],
     "split": lambda _, x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "pad": _pad,
+    "platform_index": lambda _, platforms: graphs.cpu_branch(platforms),
+    "eigh": lambda _, x, **__: np.linalg.eigh(x)[::-1],
     "gather": _gather,
     "scatter": functools.partial(_scatter, operator.setitem),
     "scatter-add": functools.partial(_scatter, np.add.at),

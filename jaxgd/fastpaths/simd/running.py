@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.core.backend import across_slots, bound
+from jaxgd.core.backend import across_slots, bound, select
 from jaxgd.core.precision import lenient
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tuning import cores, tuning
-from jaxgd.core.vectors import each_lane, take
+from jaxgd.core.vectors import each_lane, take, updated
 from jaxgd.fastpaths.simd import kernels
 from jaxgd.fastpaths.simd.compiler import Vectors
 from jaxgd.loop.advance import advance
 from jaxgd.loop.ending.instability import review
 from jaxgd.loop.state import Clock, Lanes, State, begin
 from jaxgd.loop.task import HostKernel, Plan, Task
-from jaxgd.verdicts.status import RUNNING
+from jaxgd.verdicts.status import CANDIDATE, RUNNING
 
 
 @pytree
@@ -73,7 +73,7 @@ class Simd(HostKernel):
     ) -> tuple[Lanes, Clock]:
         """Only the lanes that are running go into blocks, so no batch has to shrink.
 
-        A block pauses when one of its lanes is a candidate, so each has a clock of its own.
+        A candidate waits for the rest of its block, so each lane has a clock of its own.
         """
         until, clocks = shared[1][1], _each(clock, len(lanes.status))
         while (due := (lanes.status == RUNNING) & clocks.is_due(until)).any():
@@ -84,10 +84,11 @@ class Simd(HostKernel):
             else:
                 rows = self._blocks(np.flatnonzero(due), groups)
                 moved = self.run(_advance, shared, take((lanes, clocks), rows), steps)
-                lanes, clocks = jax.tree.map(
-                    functools.partial(_updated, rows), (lanes, clocks), moved
-                )
-            lanes = certified(lanes) if certified else lanes
+                lanes, clocks = updated((lanes, clocks), rows, moved)
+            if certified and (waits := lanes.status == CANDIDATE).any():
+                step, schedule = lanes.checked.step, shared[0].schedule
+                paused = Clock(step, step, schedule.next_stop(step), clocks.costs_until)
+                lanes, clocks = certified(lanes), select(waits, paused, clocks)
         return lanes, take(clocks, np.lexsort((clocks.step, lanes.status == RUNNING))[-1])
 
     def _blocks(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -128,12 +129,6 @@ def _in_xla(function: Callable[[Any, Any], Any], shared: Any, own: Any) -> Any:
 
 def _each(clock: Clock, lanes: int) -> Clock:
     return Clock._make(np.full(lanes, value, np.int32) for value in clock)
-
-
-def _updated(rows: np.ndarray, whole: np.ndarray, part: np.ndarray) -> np.ndarray:
-    whole = whole.copy()
-    whole[rows] = part
-    return whole
 
 
 def _short_runs(shared: Any, own: tuple[Lanes, Clock]) -> Iterator[Any]:

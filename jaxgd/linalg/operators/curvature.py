@@ -144,7 +144,7 @@ def model(hessian: Operator, w: Array, eps: float, coarsest: float) -> Model:
     """
     if w.size > DENSE_UP_TO:
         scale, empty = equilibrate(hessian, w)
-        units = _scaling(hessian, scale, empty, empty, coarsest)
+        units = _scaling(lambda rows: map_each(hessian, rows), scale, empty, empty, coarsest)
 
         def times(v: Array) -> Array:
             return units.unscaled(hessian(units.unscaled(v)))
@@ -164,7 +164,7 @@ def model(hessian: Operator, w: Array, eps: float, coarsest: float) -> Model:
 def _scaling(hessian: Operator, scale: Array, empty: Array, still: Any, eps: float) -> Scaling:
     """A product is linear in its vector, and its rounding error is not. `still` do not move."""
     v = xp.where(still, 0, random_like(scale, 1) / scale)
-    factors = namespace(v).array([1, 0.7, 1.3], v.dtype)
-    products = map_each(lambda c: hessian(c * v) / c / scale, factors)
+    factors = namespace(v).array([[1], [0.7], [1.3]], v.dtype)
+    products = hessian(factors * v[None]) / factors / scale[None]
     cancelled = xp.ptp(products, axis=0) > max(0.03, 30 * eps)
     return Scaling(xp.where(cancelled, 1, scale), empty, cancelled)

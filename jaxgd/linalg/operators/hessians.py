@@ -32,6 +32,15 @@ def _difference(gradient: Operator, w: jax.Array, v: jax.Array) -> jax.Array:
     return (gradient(w + h * v) - gradient(w - h * v)) / (2 * h)
 
 
+def is_repeatable(curvatures: Array, again: Array, top: Array, eps: float) -> Array:
+    """Which curvatures along eigenvectors are not rounding error, given a second measurement.
+
+    Products with unit vectors blur a small eigenvalue by eps·κ; with eigenvectors, by eps·√κ.
+    A product is linear in its vector and its rounding error is not, so `again` is from a multiple.
+    """
+    return (abs(curvatures - again) < 0.03 * abs(curvatures)) & (abs(curvatures) > eps**1.5 * top)
+
+
 def extreme_eigenvalues(operator: Operator, like: jax.Array) -> tuple[Array, Array]:
     """The lowest and the highest, in constant memory."""
     return ritz_extremes(lanczos(operator, like))

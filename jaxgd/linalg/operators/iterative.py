@@ -47,8 +47,12 @@ def solve(symmetric: bool, operator: Operator, b: Array) -> Array:
     return jnp.where(norm(operator(x) - b) <= 10 * eps**0.5 * norm(b), x, jnp.nan)
 
 
-def equilibrate(operator: Operator, like: Array, rounds: int = 6, probes: int = 3) -> Any:
-    """Scales that give its rows about unit length, and a mask of the empty rows."""
+def equilibrate(operator: Operator, like: Array, rounds: Any = 6, first: Any = 1) -> Any:
+    """Scales that give its rows about unit length, and a mask of the empty rows.
+
+    Each round improves on the scales before it, from the `first`.
+    """
+    probes = 3
 
     def rescale(i: Any, state: Any) -> Any:
         def add(j: Any, total: Array) -> Array:
@@ -59,7 +63,7 @@ def equilibrate(operator: Operator, like: Array, rounds: int = 6, probes: int = 
         rows = fori_loop(probes, add, xp.zeros_like(like))
         return xp.where(rows > 0, scale * xp.sqrt(rows), scale), empty & (rows == 0)
 
-    return fori_loop(rounds, rescale, (xp.ones_like(like), xp.ones_like(like, bool)))
+    return fori_loop(rounds, rescale, (first * xp.ones_like(like), xp.ones_like(like, bool)))
 
 
 def largest_eigenvalue(operator: Operator, like: Array, iterations: int = 6) -> Array:

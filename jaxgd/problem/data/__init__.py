@@ -12,4 +12,4 @@ KINDS = [
 
 def choose(call: Call, settings: Settings) -> tuple[Data, Inputs]:
     chosen = filter(None, (kind(call, settings) for kind in KINDS))
-    return next(chosen, (Data(call.data), Inputs(settings)))
+    return next(chosen, (Data(call.all_data or call.data), Inputs(settings)))

@@ -1,5 +1,6 @@
 """What a lane sees at a step."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from jaxgd.core.pytrees import pytree
 from jaxgd.core.vectors import shapes, take
+from jaxgd.problem.each import entries_in, lane_shapes
 from jaxgd.problem.objective import Settings
 
 NEVER = np.int32(2**31 - 1)
@@ -25,7 +27,7 @@ class Inputs(NamedTuple):
 
 @pytree
 class Data:
-    """Every lane sees all the rows at every step. Another kind overrides what differs.
+    """Every lane sees all its rows at every step. Another kind overrides what differs.
 
     A *cursor* is the state that a kind keeps in the loop, shared by a batch's lanes.
     """
@@ -47,7 +49,7 @@ class Data:
 
     def step_shapes(self) -> Any:
         """Those of `at`."""
-        return shapes(self.arrays)
+        return lane_shapes(self.arrays)
 
     def position(self, step: int) -> Any:
         """What `cursor` needs from the host, whose integers do not overflow."""
@@ -65,7 +67,7 @@ class Data:
 
     def lane_values(self, devices: int) -> int:
         """The memory that each lane adds."""
-        return 0
+        return sum(math.prod(entries.array.shape[1:]) for entries in entries_in(self.arrays))
 
 
 @pytree

@@ -16,6 +16,7 @@ from jaxgd.core.checks.inputs import described, lengths
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.problem.call import Call
 from jaxgd.problem.data.base import NEVER, Data, Inputs
+from jaxgd.problem.each import is_entries, lane_shapes
 from jaxgd.problem.functions import SHUFFLE, derived_key
 from jaxgd.problem.objective import Settings
 
@@ -37,7 +38,7 @@ def choose(call: Call, settings: Settings) -> tuple[Data, Inputs] | None:
     seeds, index = settings["seed"], np.zeros(1)
     if len(seeds) > 1:
         seeds, index = np.unique(seeds, return_inverse=True)
-    data = Minibatches(call.data, seeds, rows, int(size), call.options.replace)
+    data = Minibatches(call.all_data or call.data, seeds, rows, int(size), call.options.replace)
     return data, Inputs(settings, index.astype(np.int32))
 
 
@@ -73,7 +74,8 @@ class Minibatches(Data):
 
     def step_shapes(self) -> Any:
         return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((self.size, *leaf.shape[1:]), leaf.dtype), self.arrays
+            lambda leaf: jax.ShapeDtypeStruct((self.size, *leaf.shape[1:]), leaf.dtype),
+            lane_shapes(self.arrays),
         )
 
     def position(self, step: int) -> Any:
@@ -105,7 +107,7 @@ class Minibatches(Data):
 
     def lane_values(self, devices: int) -> int:
         if len(self.seeds) == 1:
-            return 0
+            return super().lane_values(devices)
         # Each device shuffles for all the lanes of a pool.
         orders = 4 * self._epochs * self.rows * min(devices, len(self.seeds)) * (not self.replace)
         return orders + sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.step_shapes()))
@@ -122,12 +124,14 @@ class Minibatches(Data):
         return window.step + (self._epochs * self.rows - window.offset) // self.size - 1
 
     def _gathered(self, rows: Array) -> Any:
-        def gather(leaf: Any) -> Array:
+        def gather(leaf: Any) -> Any:
+            if is_entries(leaf):
+                return dataclasses.replace(leaf, rows=rows)
             mesh = jax.typeof(leaf).sharding.mesh  # explicit sharding must be told where it goes
             whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
             return leaf.at[rows].get(mode="promise_in_bounds", out_sharding=whole)
 
-        return jax.tree.map(gather, self.arrays)
+        return jax.tree.map(gather, self.arrays, is_leaf=is_entries)
 
 
 def _shuffled(seeds: Array, first: Array, epochs: int, rows: int) -> Array:

@@ -20,14 +20,20 @@ class Grid(NamedTuple):
     shape: tuple[int, ...]  # one length for each axis; a list of exact points is one axis
     cost_axes: tuple[str, ...] = ()  # along which the cost itself changes
     start_axes: tuple[str, ...] = ()  # that go to the start function
+    each_axes: tuple[str, ...] = ()  # that count the entries of `each`
+
+    @property
+    def averaged(self) -> tuple[str, ...]:
+        """The axes over which a setting is ranked by its mean."""
+        return "seed", *(name for name in self.each_axes if name in self.cost_axes)
 
     @property
     def lanes(self) -> int:
         return math.prod(self.shape)
 
 
-def read(rates: Any, over: Any) -> Grid:
-    """The product of any learning rates and the axes of `over`. The last varies fastest."""
+def read(rates: Any, over: Any, each: Mapping[str, int]) -> Grid:
+    """The product of any learning rates, the axes of `over` and `each`. The last varies fastest."""
     axes = [rates, *(over.values() if isinstance(over, Mapping) else ())]
     _check_size(tuple(map(_length, (axis for axis in axes if isinstance(axis, Iterable)))))
     factors = [] if rates is None else [{"learning_rate": column_of("learning_rate", rates)}]
@@ -35,11 +41,15 @@ def read(rates: Any, over: Any) -> Grid:
         factors += [{name: column_of(name, values)} for name, values in over.items()]
     elif over is not None:
         factors.append({name: column_of(name, values) for name, values in _points(over).items()})
+    factors += [{name: np.arange(length)} for name, length in each.items()]
     names = [name for factor in factors for name in factor]
     if not names or not all(factors):
-        raise ValueError("There is nothing to sweep: pass several learning rates, or over={...}.")
-    if names.count("learning_rate") > 1:
-        raise ValueError("learning_rate is given twice, as an argument and in over: keep one.")
+        raise ValueError(
+            "There is nothing to sweep: pass several learning rates, over={...}, or an argument "
+            "marked with jaxgd.each."
+        )
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"{twice} is given twice, as an argument and in over: keep one.")
     shape = tuple(len(next(iter(factor.values()))) for factor in factors)
     _check_size(shape)
     indices = np.unravel_index(np.arange(math.prod(shape)), shape)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxgd.core.checks.inputs import bound_keywords, home_module, open_keywords
 from jaxgd.problem.call import Call, is_start_function, record_role
-from jaxgd.problem.options import is_ready
+from jaxgd.problem.optimizers import is_ready
 
 OWN = ("seed", "batch_size", "steps", "epochs", "optimizer", "l1", "learning_rate")
 """The settings that are also options."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.problem.options import is_ready
+from jaxgd.problem.optimizers import is_ready
 from jaxgd.problem.settings.grid import classes, plain
 
 

@@ -11,19 +11,21 @@ from jax.sharding import NamedSharding
 
 from jaxgd.core.backend import bound
 from jaxgd.core.tuning import tuning
-from jaxgd.core.vectors import size, take
+from jaxgd.core.vectors import size, take, updated
 from jaxgd.loop.advance import advance, advance_and_certify
-from jaxgd.loop.certification import certified
+from jaxgd.loop.certification import certified, certified_by_kernel
 from jaxgd.loop.ending.instability import ROUNDS, review
 from jaxgd.loop.ending.outcome import Outcome, conclude
 from jaxgd.loop.state import Lanes, State, begin
 from jaxgd.loop.task import Plan, Task, over_lanes
 from jaxgd.runtime.hardware.devices import BY_LANE, WHOLE, Layout
 from jaxgd.runtime.hardware.processes import fetch
+from jaxgd.runtime.lanes.sizes import cut
 from jaxgd.verdicts.status import CANDIDATE, RUNNING, Status
 
 # Every device keeps the same clock, so that lanes can move between devices after any chunk.
 _STATE: Any = State._make((BY_LANE, WHOLE, WHOLE))
+_CERTIFIED_AT_ONCE = 256  # by XLA, beside a SIMD kernel
 
 
 class Batch(NamedTuple):
@@ -59,6 +61,7 @@ class Executor:
         self.certifies_on_host = (
             costly or few
         ) and parameters <= limits.host_certificate_parameters
+        self.certifies_in_kernel = kernel and parameters <= limits.simd_matrix_size
         schedule = plan.task.schedule
         few_stops = schedule.every_step or len(schedule.recorded) <= limits.host_stops
         self.checks_on_host = self.on_host and few_stops
@@ -130,13 +133,29 @@ class Executor:
         checked = lanes.checked._replace(state=None, compensation=None, trend=None)
         bare = lanes._replace(current=None, checked=checked, history=None)
         task, function = self.task.for_certificates, bound(certified, probes=probes)
+        program = _program(function, self.layout, WHOLE, WHOLE)
         if self.certifies_on_host:
-            status, monitor = function(task, fetch(bare))
+            found = function(task, fetch(bare))
+        elif not self.task.on_host:
+            found = program(task, self.layout.put(bare))
+            found = fetch(found) if self.on_host else found
+        elif self.certifies_in_kernel and not probes:
+            found = self._in_kernel(bare)
         else:
-            program = _program(function, self.layout, WHOLE, WHOLE)
-            status, monitor = program(task, self.layout.put(bare))
-            status, monitor = fetch((status, monitor)) if self.on_host else (status, monitor)
-        return lanes._replace(status=status, monitor=monitor)
+            found, waiting = (bare.status, bare.monitor), np.flatnonzero(bare.status == CANDIDATE)
+            for rows in cut(waiting, _CERTIFIED_AT_ONCE):
+                some = take(bare, rows)
+                some.status[1:][rows[1:] == rows[:-1]] = RUNNING  # the padding needs nothing
+                real = np.unique(rows)
+                found = updated(found, real, take(fetch(program(task, some)), slice(len(real))))
+        return lanes._replace(status=found[0], monitor=found[1])
+
+    def _in_kernel(self, lanes: Lanes) -> Any:
+        rows, shared = np.flatnonzero(lanes.status == CANDIDATE), (self.task, None)
+        if 2 * len(rows) > len(lanes.status):  # the others stay as they are
+            return over_lanes(certified_by_kernel, shared, lanes)
+        found = over_lanes(certified_by_kernel, shared, take(lanes, rows))
+        return updated((lanes.status, lanes.monitor), rows, found)
 
     def _call(self, function: Callable[..., Any], specs: Any, result: Any, *args: Any) -> Any:
         """The first argument is on the devices already."""

@@ -24,7 +24,10 @@ def pool_size(plan: Plan, layout: Layout) -> int:
     if (lanes := plan.inputs.lanes) <= layout.width:
         return layout.width
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**32)
-    most = max(1, (tuning().pool_bytes or memory // 4) // _bytes_per_lane(plan, layout.width))
+    each, limits = _bytes_per_lane(plan, layout.width), tuning()
+    most = max(1, (limits.pool_bytes or memory // 4) // each)
+    if plan.task.on_host:  # each chunk copies the lanes, which must take a small share of its time
+        most = min(most, max(limits.simd_pool_lanes, limits.simd_pool_bytes // each))
     (count,) = layout.processes.most(math.ceil(lanes / most / layout.width))
     return layout.width * math.ceil(lanes / count / layout.width)
 

@@ -12,6 +12,7 @@ from jaxgd.checkpoint import format_1, records
 from jaxgd.checkpoint.folder import Folder, Stored
 from jaxgd.checkpoint.records import OR_CONTINUE, Record
 from jaxgd.loop.state import State, begin
+from jaxgd.problem.call import Conventions
 from jaxgd.runtime.hardware.processes import Processes, fetch
 from jaxgd.runtime.lanes.executor import Batch
 from jaxgd.runtime.lanes.pool import Pool
@@ -29,6 +30,7 @@ class Checkpointer:
     processes: Processes
     identity: Identity
     every: float | None
+    conventions: Conventions
     due: float = 0.0
 
     def resume(self, path: Any, about: dict[str, Any], scope: contextlib.ExitStack) -> bool:
@@ -63,6 +65,7 @@ class Checkpointer:
         record = {
             "versions": _versions(),
             "identity": self.identity,
+            "conventions": self.conventions._asdict(),
             "finished": finished,
             # A pass over all the data can take a third of an epoch: too long for each save.
             "result": records.of_result(run.parts(evaluate=False), run.grid),

@@ -55,7 +55,11 @@ def identify(plans: Sequence[Plan], about: dict[str, Any], functions: Any = func
     def tiers_of(plan: Plan) -> list[dict[str, Any]]:
         own, settings = functions(plan), plan.inputs.settings
         given = {name: getattr(plan.call.options, name) for name in (*_OPTIONS, "fast")}
-        given = {name: None if value is None else float(value) for name, value in given.items()}
+        given: Any = {
+            name: None if value is None else float(value) for name, value in given.items()
+        }
+        if plan.call.options.bounds is not None:
+            given["bounds"] = jax.tree.leaves(plan.task.objective.project)
         start = own["start"], plan.start.state, plan.first_step
         rate = "auto" if plan.task.criteria.adaptive else settings.get("learning_rate")
         return [

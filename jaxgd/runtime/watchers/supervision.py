@@ -6,15 +6,16 @@ import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxgd.problem.options import Options
+from jaxgd.problem.call import Call
 from jaxgd.runtime.hardware.processes import Processes
 from jaxgd.runtime.run import Run
 from jaxgd.runtime.watchers.progress import progress
 from jaxgd.runtime.watchers.signals import Signals
 
 
-def supervise(run: Run, options: Options, processes: Processes, about: Callable[[], Any]) -> bool:
+def supervise(run: Run, call: Call, processes: Processes, about: Callable[[], Any]) -> bool:
     """Says whether the run ended, or else Ctrl-C stopped it. `about` is part of its identity."""
+    options = call.options
     with progress(options.progress) as report, contextlib.ExitStack() as scope:
         chunks = (report(*news) for news in run)
         if options.checkpoint is None and not processes.together:
@@ -29,7 +30,9 @@ def supervise(run: Run, options: Options, processes: Processes, about: Callable[
         if options.checkpoint is not None:
             from jaxgd.runtime.watchers.checkpoints import Checkpointer
 
-            saver = Checkpointer(run, processes, identity, options.checkpoint_every)
+            saver = Checkpointer(
+                run, processes, identity, options.checkpoint_every, call.conventions
+            )
             if saver.resume(options.checkpoint, shared, scope):
                 return True
         return _with_signals_deferred(chunks, processes, saver)

@@ -14,6 +14,7 @@ from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.vectors import coarsest_eps, flatten, map_rows, norm, random_like, unflatten
 from jaxgd.linalg.operators import curvature
 from jaxgd.linalg.operators.hessians import hessian_operator
+from jaxgd.problem.constraints import lagrangian
 from jaxgd.problem.objective import BoundCost
 
 _MOST_HALVINGS = 40
@@ -24,6 +25,7 @@ class Landscape(NamedTuple):
     params: Any
     gradient: Array  # of the smooth part, there
     rate: Array  # of the proximal step that shows which constraints are active
+    stiffness: Array  # the curvature to give each parameter, if a constraint holds it in place
 
     @compiled
     def value(self, v: Array) -> Array:
@@ -41,6 +43,10 @@ class Landscape(NamedTuple):
         weight = weight.astype(smooth.dtype)
         gradient = pull_back(weight)[0] / weight.astype(v.dtype)
         return value.astype(v.dtype), self.cost.projected(v, gradient, self.params, self.rate)[0]
+
+    @compiled
+    def evaluate_each(self, points: Array, weights: Array) -> tuple[Array, Array]:
+        return lax.map(lambda pair: self.evaluate(*pair), (points, weights))
 
     @compiled
     def row_gradients(self, v: Array) -> Array:
@@ -69,7 +75,7 @@ class Landscape(NamedTuple):
 
     def at_short_rate(self, w: Array) -> "Landscape":
         """With a rate whose step is short beside the radius of any curved constraint."""
-        if self.cost.project is None:
+        if not self.cost.project or self.cost.is_separable(self.params):
             return self
 
         def free(rate: Array) -> Array:
@@ -106,19 +112,12 @@ def _free(land: Landscape) -> Operator:
 
 
 def _hessian(land: Landscape) -> Operator:
-    """The Lagrangian's, in the free directions. The others get the curvature `1 / rate`.
-
-    `free` is the Jacobian P of the proximal step. Along a constraint of curvature S it is
-    `(1 + rate S)⁻¹`, so `P (1 - P) / rate` is `P S P`. Across the constraint it is zero.
-    """
-    cost, free = land.cost, _free(land)
-    hessian = hessian_operator(lambda w: cost.gradient(w, land.params), flatten(land.params))
-
-    def constrained(v: Array) -> Array:
-        held = v - free(v)
-        across = lax.fori_loop(0, 3, lambda _, u: u - free(u), held)
-        return free(hessian(v - held) + held / land.rate) + across / land.rate
-
-    times = constrained if cost.constrained else hessian
+    """The Lagrangian's, in the free directions. The others get a curvature that stands in."""
+    cost, rate = land.cost, land.rate
+    times = hessian_operator(lambda w: cost.gradient(w, land.params), flatten(land.params))
+    if cost.constrained:
+        free = _free(land)
+        across = jnp.where(free(random_like(land.gradient, 0)) == 0, land.stiffness, 1 / rate)
+        times = lagrangian(times, free, rate, lambda v: across * v)
     values = effort(cost.function.program).values
     return lambda v: times(v) if v.ndim == 1 else map_rows(times, v, values)

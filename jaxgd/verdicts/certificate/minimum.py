@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd.core.backend import Array, cond, map_each, xp
-from jaxgd.core.vectors import norm, rounding_units
+from jaxgd.core.vectors import norm, ratio, rounding_units
 from jaxgd.linalg.operators.curvature import Accuracy, Dense, Model
 from jaxgd.problem.objective import BoundCost
 from jaxgd.verdicts.certificate import plateaus
@@ -43,16 +43,16 @@ class _Tolerance(NamedTuple):
         tol, error = self.tol, abs(step)
         # A parameter can end where it began.
         travel = xp.maximum(self.travel, xp.minimum(self.excursion, abs(self.w)) / _EACH)
-        by_travel = _ratio(error, travel)
-        by_cost = _ratio(decrement, xp.sqrt(2 * abs(self.cost)))
+        by_travel = ratio(error, travel)
+        by_cost = ratio(decrement, xp.sqrt(2 * abs(self.cost)))
         # At a minimum of zero, the step removes the whole cost however short it is.
         vanishes = abs(lowest) <= tol * abs(self.cost) + norm(self.rounding) ** 2
         instead = by_travel * _EACH / xp.where(vanishes, 1, tol**0.5)
         excess = xp.maximum(by_travel, xp.minimum(by_cost, instead))
         # A run that has not left its start has no travel, and is held to a finer share of the cost.
-        unmoved = xp.maximum(_ratio(error, abs(self.w)), 100 * by_cost)
+        unmoved = xp.maximum(ratio(error, abs(self.w)), 100 * by_cost)
         excess = xp.where(self.excursion.any(), excess, unmoved) / (_EACH * tol)
-        return xp.minimum(excess, _ratio(error, tol**2 * self.excursion))  # for zero, from zero
+        return xp.minimum(excess, ratio(error, tol**2 * self.excursion))  # for zero, from zero
 
 
 class Finding(NamedTuple):
@@ -66,7 +66,11 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
     params, cost, now, monitor, stalled = point
     w, origin, gradient, eps = monitor.w, monitor.origin, monitor.gradient, function.eps(params)
     cost = cost.astype(w.dtype)
-    land = Landscape(function, params, gradient, probe_rate(monitor.curvature)).at_short_rate(w)
+    rate, stiffness = probe_rate(monitor.curvature), None
+    if function.constrained:  # the largest curvature would let one that is held dwarf the others
+        own = abs(cost) / xp.maximum(abs(w), abs(w - origin)) ** 2
+        stiffness = xp.where((own > 0) & (own < 1 / rate), own, 1 / rate)
+    land = Landscape(function, params, gradient, rate, stiffness).at_short_rate(w)
     projected, model = land.projected_gradient(), land.curvature(w)
     units = model.units
     lengths = w, origin, monitor.excursion, 2 * rounding_units(params) * abs(w)
@@ -82,7 +86,7 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
 
     travel = w - origin
     ray = xp.where(travel.any(), travel, -step)
-    share = xp.minimum(_ratio(radius(w, origin, tol), norm(ray)), _EACH * tol)
+    share = xp.minimum(ratio(radius(w, origin, tol), norm(ray)), _EACH * tol)
     beyond = w - step + 4 * xp.where(travel.any(), share, 2) * ray
     whole_decrement = _length(model, scaled_step)
     offset = whole_decrement + norm(tolerance.rounding)
@@ -92,7 +96,7 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
         trial = model.trial(softest, offset, noise)
     points = xp.stack([w - step, w - step / 16, w - 8 * step, beyond, w, w + trial, origin])
     weights = xp.array([1, 1, 1, 1, 0.7, 1, 1], w.dtype)
-    costs, slopes = map_each(land.evaluate, points, weights)
+    costs, slopes = land.evaluate_each(points, weights)
     bottom, close, past, ahead, reweighted, aside, _ = slopes
 
     # Near: the Newton step is short as a whole, and in each parameter.
@@ -100,7 +104,7 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
     error = xp.where((monitor.excursion == 0) & (projected == 0), 0, error)
     decrement = xp.minimum(whole_decrement, _length(model, error))
     whole = xp.maximum(
-        _ratio(norm(error), reach), _ratio(norm(units.unscaled(error)), radius(w, origin, tol))
+        ratio(norm(error), reach), ratio(norm(units.unscaled(error)), radius(w, origin, tol))
     )
     excess = tolerance.each(error, decrement, costs[0])
     distance = xp.maximum(whole, excess.max())
@@ -111,7 +115,7 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
     deviations = xp.stack([bottom, 16 * (close - projected) + projected])
     deviations = xp.where(in_noise & (distance > 1), units.unscaled(deviations), 0)
     errors = map_each(lambda g: norm(xp.where(wrong, model.solve(g, accuracy)[0], 0)), deviations)
-    unexplained = _ratio(errors, norm(xp.where(wrong, error, 0)))
+    unexplained = ratio(errors, norm(xp.where(wrong, error, 0)))
     # A line search compares costs, so rounding stalls it somewhat sooner.
     erratic = (unexplained.min() >= 1 / 2) | (stalled & (unexplained[1] >= 1 / 8))
     rounded = in_noise & ~sloped & erratic
@@ -131,7 +135,8 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
     left = bottom / projected
     receding = (left > 0.2) & (left < 0.5) & (past / projected >= 0) & (error != 0)
     receding |= (past == 0) & (projected != 0) & (error != 0)
-    pinned = (gradient == 0) & (land.free()(xp.ones_like(w)) != 1)  # on a bound with no force
+    # On a bound, with no force.
+    pinned = (gradient == 0) & (abs(land.free()(xp.ones_like(w)) - 1) > 0.25)
 
     def holds() -> tuple[Array, Array]:
         upward, flat = model.curves_up(tol), model.may_be_flat() | (pinned | receding).any()
@@ -157,9 +162,5 @@ def certify(function: BoundCost, tol: Any, probes: bool, *point: Any) -> Finding
 
 def _length(model: Model, v: Array) -> Array:
     """`√(vᵀHv)`, safe where the squares would overflow or underflow."""
-    unit = _ratio(v, norm(v))
+    unit = ratio(v, norm(v))
     return norm(v) * xp.sqrt(abs(unit @ model.times(unit)))
-
-
-def _ratio(numerator: Array, denominator: Array) -> Array:
-    return xp.where(numerator == 0, 0, numerator / denominator)

@@ -193,3 +193,29 @@ def test_loops_that_end_apart_and_random_bits(holds):
     np.testing.assert_equal(compiled(*arguments, holds), expected)
     by_numpy = reference.evaluate(jax.make_jaxpr(function)((), np.uint32(0)), [np.uint32(99)])
     np.testing.assert_equal(by_numpy, [x[3] for x in expected])
+
+
+@pytest.mark.parametrize(
+    ("size", "holds"), [(1, "lanes"), (3, "lanes"), (7, "rows"), (40, "lanes")]
+)
+def test_eigenvalues_match_lapack(dtype, size, holds):
+    rng = np.random.default_rng(size)
+    roots = rng.normal(size=(11, size, size)) * 10.0 ** rng.uniform(-3, 0, (11, 1, size))
+    matrices = (roots + roots.mT) * 10.0 ** rng.uniform(-15, 15, (11, 1, 1))
+    matrices[:3] = np.zeros((size, size)), np.eye(size), np.ones((size, size))
+    matrices, eps = matrices.astype(dtype), 4 * size * np.finfo(dtype).eps
+    values, vectors = compiled(lambda _, a: jnp.linalg.eigh(a), (), matrices, holds)
+    for matrix, own, basis in zip(matrices, values, vectors, strict=True):
+        error = eps * np.linalg.norm(np.float64(matrix), 2)
+        np.testing.assert_allclose(own, np.linalg.eigvalsh(np.float64(matrix)), atol=error)
+        np.testing.assert_allclose(basis * own @ basis.T, matrix, atol=error)
+        np.testing.assert_allclose(basis.T @ basis, np.eye(size), atol=eps)
+
+
+def test_polynomials_and_diagonals_match_xla(dtype):
+    def program(coefficients, x):
+        return jnp.polyval(coefficients, x), x.diagonal()
+
+    given = program, np.array([2, -3, 0.5], dtype), np.arange(36, dtype=dtype).reshape(4, 3, 3)
+    for ours, theirs in zip(compiled(*given), by_xla(*given), strict=True):
+        np.testing.assert_array_equal(ours, theirs)

@@ -17,6 +17,8 @@ from benchmarks.kills import identical
 from jaxgd import Linear, Status, costs
 from jaxgd.fastpaths.simd import kernels
 from jaxgd.fastpaths.simd.codegen import maps, targets
+from jaxgd.problem.data.minibatches import Minibatches
+from jaxgd.problem.functions import SHUFFLE, derived_key
 from tests.examples import rounding
 from tests.fastpaths.cases import both, by_hand, log_cosh, ridged, table
 from tests.fastpaths.simd.harness import SLOTS
@@ -184,3 +186,15 @@ def test_old_kernels_are_freed(monkeypatch):
         kernels.remembered(key)
     gc.collect()
     assert not any(function() for function in alive)
+
+
+def test_shuffles_on_the_host_are_jaxs_permutations():
+    seeds, rows = np.uint32([0, 7]), 2000  # which takes two sorts
+    epochs = [[derived_key(seed, SHUFFLE, epoch) for epoch in (3, 4)] for seed in seeds]
+    expected = [
+        np.concatenate([jax.random.permutation(key, rows) for key in own]) for own in epochs
+    ]
+    data = Minibatches(None, seeds, rows, 10, False)
+    order = data.cursor(np.int32(0), (np.int32(3), np.int32(0))).order
+    assert isinstance(order, np.ndarray)
+    np.testing.assert_array_equal(order, expected)

@@ -27,6 +27,7 @@ class Fusion:
             if x.op == "result":
                 self.results[x.inputs[0]].append(x)
             once = x.op in ("map", "view") and len(readers[x]) == 1 and x not in repeated
+            once &= x.params != "barrier"
             if x.op == "constant" or (
                 x.size > 1 and (x.is_free or (once and depths[x] < _DEEPEST))
             ):

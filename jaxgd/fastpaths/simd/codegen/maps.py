@@ -98,7 +98,7 @@ MAPS: dict[str, Callable[..., Any]] = {
     "sign": _sign,
     "signed_power": elementary.signed_power,
     "select": Value.select,
-    "copy": lambda x: x,
+    **dict.fromkeys(("copy", "barrier"), lambda x: x),
     "set": lambda _, new: new,
 }
 

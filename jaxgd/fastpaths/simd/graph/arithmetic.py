@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgd.core.tracing.graphs import UnsupportedError
+from jaxgd.core.tracing.graphs import UnsupportedError, cpu_branch
 from jaxgd.fastpaths.simd.graph import control, identities, indexing, nodes
 from jaxgd.fastpaths.simd.graph.nodes import Node, Shape, apply, broadcast, compare, convert
 
@@ -36,6 +36,15 @@ def _pow(shape: Shape, x: Node, y: Node) -> Node:
         "exp", apply("mul", convert(y, "f8"), apply("log", convert(apply("abs", x), "f8")))
     )
     return apply("signed_power", x, convert(y, x.dtype), convert(size, x.dtype))
+
+
+def _polynomial(shape: Shape, x: Node, *coefficients: Node, **_: Any) -> Node:
+    """By Horner's rule. The constant term comes first."""
+    return functools.reduce(
+        lambda total, c: apply("add", apply("mul", total, x), c),
+        coefficients[-2::-1],
+        broadcast(coefficients[-1], shape),
+    )
 
 
 def _reduce(combiner: str, _: Shape, x: Node, axes: Sequence[int], **__: Any) -> Node:
@@ -146,7 +155,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"reduce_{name}": functools.partial(_reduce, op) for name, op in _REDUCTIONS.items()},
     **{f"arg{op}": functools.partial(_arg_reduce, op) for op in ("max", "min")},
     **dict.fromkeys(("copy", "stop_gradient", "name"), lambda _, x, **__: x),
-    "optimization_barrier": lambda _, *operands: operands,
+    "optimization_barrier": lambda _, *operands: [apply("barrier", x) for x in operands],
     **{name: getattr(identities, name) for name in ("neg", "sub", "exp", "log1p", "logistic")},
     "max": identities.maximum,
     "is_finite": identities.is_finite,
@@ -155,6 +164,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "exp2": lambda whole, x, **_: _pow(whole, nodes.constant(2, x.dtype), x),
     "pow": _pow,
     "integer_pow": _integer_pow,
+    "polynomial": _polynomial,
     "square": lambda _, x: apply("mul", x, x),
     "one_minus_square": lambda _, x: apply("mul", apply("add", 1, x), apply("sub", 1, x)),
     "rsqrt": lambda _, x, **__: apply("div", 1, apply("sqrt", x)),
@@ -169,6 +179,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     "reduce_window_sum": _window_sums,
+    "platform_index": lambda _, platforms: nodes.constant(cpu_branch(platforms), np.dtype("i4")),
     "pmax": lambda _, x, **__: nodes.across_slots("max", x),
     "random_seed": lambda _, seed, **__: _unsigned(seed),
     "random_fold_in": lambda _, key, data: apply("threefry", key, _unsigned(data)),

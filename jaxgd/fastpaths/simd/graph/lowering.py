@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxgd.core.tracing import graphs
 from jaxgd.core.tracing.graphs import UnsupportedError
 from jaxgd.core.tracing.jaxprs import CALLS
-from jaxgd.fastpaths.simd.graph import arithmetic, control, indexing, nodes
+from jaxgd.fastpaths.simd.graph import arithmetic, control, eigenvalues, indexing, nodes
 from jaxgd.fastpaths.simd.graph.nodes import INDEX, Node, Subscript
 
 _RULES = arithmetic.RULES | indexing.RULES
@@ -63,6 +63,8 @@ class Lowering:
         name, params = eqn.primitive.name, eqn.params
         if name in CALLS:
             return self._inline(params.get("jaxpr") or params["call_jaxpr"], operands, depth)
+        if name == "cond" and (known := nodes.value_of(operands[0])) is not None:
+            return self._inline(params["branches"][int(known)], operands[1:], depth)
         if name == "cond":
             branches = [self._function(branch, [], depth + 1) for branch in params["branches"]]
             return control.switch(depth + 1, operands[0], branches, operands[1:])
@@ -77,6 +79,8 @@ class Lowering:
             dtypes = [*map(dtype_of, eqn.outvars)]
             if not any(map(graphs.count, eqn.outvars)):
                 return [self._constant(atom, None) for atom in eqn.outvars]
+            if name == "eigh":
+                return self._inline(eigenvalues.eigh(eqn.invars[0].aval, **params), operands, depth)
             if name not in _RULES or (name != "concatenate" and not all(x.size for x in operands)):
                 raise UnsupportedError(name)
             params = {key: value for key, value in params.items() if key != "shape"}

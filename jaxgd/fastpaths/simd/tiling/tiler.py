@@ -57,8 +57,12 @@ def _gain(tiling: Tiling) -> float:
     """Roughly: the work that goes into the slots, or else the entries that stay in the cache."""
     uses = tiling.uses
     if tiling.slots == 1:
-        spared = sum(x.size for x in uses.computed) - 4 * sum(x.size for x in uses.written)
-        return spared * (tiling.count > 1)
+        computed, passes = sum(x.size for x in uses.computed), uses.passes()
+        # Each further pass computes the tiles again, which pays only for arrays that are large.
+        repeats = max((passes[x] for x in uses.sinks), default=1) - 1
+        if computed < repeats * tuning().recomputed_values:
+            return 0
+        return (computed - 4 * sum(x.size for x in uses.written)) * (tiling.count > 1)
     if uses.written or any(x.varying for x in uses.links):  # then the slots hold another axis
         return 0
     work = sum(max(y.size for y in (x, *x.inputs[1:])) for x in (*uses.computed, *uses.sinks))
