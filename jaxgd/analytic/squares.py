@@ -125,7 +125,7 @@ def _split(program: Program, parameters: range) -> tuple[Program, Program] | Non
 
 def _residuals(jaxpr: Jaxpr, varying: set[Var]) -> list[Var] | None:
     """Goes back from the cost through sums. Every path must end at a square."""
-    makers = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
+    makers: dict[Any, JaxprEqn] = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
 
     def varies(atoms: Any) -> list[Var]:
         return [atom for atom in atoms if isinstance(atom, Var) and atom in varying]
@@ -163,9 +163,9 @@ def _residuals(jaxpr: Jaxpr, varying: set[Var]) -> list[Var] | None:
     return [*found]
 
 
-def _is_norm(root: JaxprEqn, makers: dict[Var, JaxprEqn]) -> bool:
+def _is_norm(root: JaxprEqn, makers: dict[Any, JaxprEqn]) -> bool:
     """Whether a square root is of a sum, so that its square is no one residual's."""
-    eqn = makers.get(root.invars[0])  # pyright: ignore[reportArgumentType]
+    eqn = makers.get(root.invars[0])
     while eqn and eqn.primitive.name in _RELAYOUTS:
-        eqn = makers.get(eqn.invars[0])  # pyright: ignore[reportArgumentType]
+        eqn = makers.get(eqn.invars[0])
     return eqn is not None and eqn.primitive.name in ("reduce_sum", "dot_general")

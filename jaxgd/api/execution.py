@@ -68,8 +68,8 @@ def read_call(
     start = start if isinstance(start, Sweep) else automatic(start)
     cost = with_checked_keywords(cost)
     data = automatic(as_data(cost, data))
-    own = (example(data), options, data) if entries_in(data) else (data, options)
-    return Call(cost, start, *own, conventions=conventions)
+    all_data = data if entries_in(data) else ()
+    return Call(cost, start, example(data), options, all_data, conventions=conventions)
 
 
 def _conventions(checkpoint: Any) -> Conventions:

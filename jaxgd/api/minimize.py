@@ -11,6 +11,7 @@ from jaxgd.api.groups import call_of
 from jaxgd.api.planning import plan, with_automatic_rates
 from jaxgd.core.precision import accurate_products, lenient
 from jaxgd.core.vectors import take
+from jaxgd.fastpaths import fastest
 from jaxgd.loop.derivatives import run_traced
 from jaxgd.loop.task import Plan
 from jaxgd.problem.each import has_marks
@@ -49,7 +50,7 @@ def minimize(
         own, grid = call_of(call, axes, lane, (), prepare), Grid(columns, ())
     planned = plan(own, lane)
     if planned.traced:
-        return _traced(with_automatic_rates(planned), call.start, grid)
+        return _traced(with_automatic_rates(fastest(planned, lambda _: None)), call.start, grid)
     fit, (planned,) = execute(call, [planned], grid, devices=None, keep=True)
     if check and not healthy(fit.status):
         raise ConvergenceError(_message(planned, fit), fit)

@@ -98,7 +98,7 @@ def _standing(
         float(trial.gradients),
         _seconds(problem, entry, trial) if trial.steps < np.inf else np.nan,
         _measured_contraction(trial, target),
-        *((np.nan,) * 3 if by_gap else _theory(problem, entry, trial, target)),
+        *((np.nan, np.nan, np.nan) if by_gap else _theory(problem, entry, trial, target)),
         float(trial.error),
         trial.history,
         trial.edges,

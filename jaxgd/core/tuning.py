@@ -70,6 +70,7 @@ class Tuning:
     simd_parameters: float = 2**19  # in a block of lanes, beyond which they leave the cache
     simd_thread_operations: float = 4e6  # in a call, from which other threads help
     simd_matrix_size: int = 40  # the largest whose eigenvalues a kernel finds
+    embedded_parameters: int = 16  # the most in a solve inside `jit`: LAPACK is then the faster
     gather_operations: float = 40  # what an entry costs if each slot reads its own
     tile_rows: tuple[int, int] = (32, 128)  # the fewest and the most
     tile_values: int = 2**12  # in a tile's largest intermediate

@@ -21,7 +21,11 @@ FAST_PATHS: list[FastPath] = [
 
 def fastest(plan: Plan, device_of: DeviceOf) -> Plan:
     """They are tried in order, until one has given the task a kernel."""
-    for path in FAST_PATHS if plan.call.options.fast and not plan.traced else ():
+    if plan.traced and plan.call.options.fast:
+        from jaxgd.fastpaths.simd.embedded import embedded
+
+        return embedded(plan) or plan
+    for path in FAST_PATHS if plan.call.options.fast else ():
         if plan.task.kernel is None:
             plan = path(plan, device_of) or plan
     return plan

@@ -36,8 +36,7 @@ def run_traced(plan: Plan) -> tuple[Outcome, dict[str, Any], dict[str, Any]]:
     """The outcome, the history's buffers and the final values, of a plan's only lane."""
     task, lane = plan.task, take(plan.inputs, 0)
     length = 0 if task.criteria.converges else plan.last_step - plan.first_step
-    ends = plan.position(plan.first_step), plan.position(plan.last_step)
-    outcome, history, final, _ = _run(length, task, plan.start, plan.inputs, ends)
+    outcome, history, final, _ = _run(length, task, plan.start, plan.inputs, plan.ends)
     # Evaluated out here, the cost and the score get their derivatives from the parameters'.
     cost = task.cost(lane, outcome.steps).value(outcome.params)
     score = task.objective.observe(task.objective.score, outcome.params, lane.settings)
@@ -45,19 +44,21 @@ def run_traced(plan: Plan) -> tuple[Outcome, dict[str, Any], dict[str, Any]]:
 
 
 @jax.jit
-def _loop(task: Task, start: Start, inputs: Inputs, ends: Any) -> Any:
+def whole_loop(task: Task, start: Start, inputs: Inputs, ends: Any) -> Any:
     state = begin(task, start, inputs, ends[0])
     lanes = advance_and_certify(task, state, task.schedule.last, 0).lanes
     outcome, final, suspect = conclude(task, lanes)
-    blown, _ = review((task, (ends[1], ROUNDS)), (lanes.checked, lanes.inputs, suspect))
-    outcome = outcome.diverging(blown)
+    if not task.solver.is_second_order:
+        blown, _ = review((task, (ends[1], ROUNDS)), (lanes.checked, lanes.inputs, suspect))
+        outcome = outcome.diverging(blown)
     return take((outcome, lanes.history, final, lanes.monitor and lanes.monitor.curvature), 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _run(length: int, *inputs: Any) -> Any:
+    kernel, inputs = inputs[0].kernel, (dataclasses.replace(inputs[0], kernel=None), *inputs[1:])
     with accurate_products(), lenient():
-        return _loop(*inputs)
+        return kernel.whole_loop(inputs) if kernel else whole_loop(*inputs)
 
 
 @functools.partial(_run.defjvp, symbolic_zeros=True)
@@ -131,7 +132,7 @@ def _implicit(along: Callable[..., Any], inputs: Any, params: Any, curvature: An
         gradient = cost.gradient(v, params)
         if not cost.constrained:
             return gradient
-        return (v - flatten(cost.prox(unflatten(v - rate * gradient, params), rate))) / rate
+        return (v - cost.flat_prox(params, rate, v - rate * gradient)) / rate
 
     cost, push = inputs[0].cost(take(inputs[2], 0)), -along(functools.partial(residual, w))
     if w.size > tuning().dense_derivative_parameters:

@@ -39,6 +39,10 @@ class Kernel:
     def fused(self, cost: Staged, with_value: bool) -> Callable[..., Any] | None:
         """A stand-in for `cost`."""
 
+    def whole_loop(self, inputs: Any) -> Any:
+        """Under a transformation, a stand-in for `derivatives.whole_loop`."""
+        raise NotImplementedError
+
     def values(self, unfused: int) -> int:
         """How many numbers a lane keeps in memory, where XLA would keep `unfused`."""
         return unfused
@@ -98,9 +102,14 @@ class Task:
         return compiling_with(self.on_host and self.on_host.call)
 
     @property
-    def calls_out(self) -> bool:
+    def jaxprs(self) -> list[Any]:
+        """Of the user's functions."""
         leaves = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Staged))
-        return any(calls_out(leaf.program.jaxpr) for leaf in leaves if isinstance(leaf, Staged))
+        return [leaf.program.jaxpr for leaf in leaves if isinstance(leaf, Staged)]
+
+    @property
+    def calls_out(self) -> bool:
+        return any(map(calls_out, self.jaxprs))
 
     @property
     def for_certificates(self) -> tuple[Objective, Data, Any, Any, Any]:
@@ -179,6 +188,10 @@ class Plan:
     def position(self, step: int) -> tuple[Any, Any]:
         """A step, and its place in the data."""
         return np.int32(step), self.task.data.position(step)
+
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        return self.position(self.first_step), self.position(self.last_step)
 
     def on_path(self, name: str, **parts: Any) -> "Plan":
         """With a fast path, which replaces these parts of the task."""

@@ -1,5 +1,6 @@
 """What is minimised: the staged cost, with its constraints, its score and its records."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -110,6 +111,9 @@ class BoundCost:
         params = params if self.l1 is None else jax.tree.map(shrink, params, self.l1)
         return params if self.project is None else self.project(params)
 
+    def flat_prox(self, like: Any, rate: Any, w: Array) -> Array:
+        return flatten(self.prox(unflatten(w, like), rate))
+
     def projected(self, w: Array, gradient: Array, like: Any, rate: Any) -> tuple[Array, Operator]:
         """The projected gradient, which is zero just at a stationary point.
 
@@ -121,9 +125,8 @@ class BoundCost:
             box, penalty = self.orthant(w, gradient, like)
             moves = box.low < box.high
             return jnp.where(moves, gradient + penalty, 0), lambda v: jnp.where(moves, v, 0)
-        landed, free = jax.linearize(
-            lambda v: flatten(self.prox(unflatten(v, like), rate)), nudged(w, -rate * gradient)
-        )
+        prox = functools.partial(self.flat_prox, like, rate)
+        landed, free = jax.linearize(prox, nudged(w, -rate * gradient))
         penalty = self.penalty_gradient(landed, like)
         # A difference of parameters can round a small gradient away, so it serves only where held.
         held = (w - landed) / rate

@@ -1,6 +1,7 @@
 """A cost's quadratic model at one point, and its minimum within a trust region and constraints."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd.core.backend import Array, Operator
-from jaxgd.core.vectors import flatten, map_rows, norm, unflatten
+from jaxgd.core.vectors import map_rows, norm
 from jaxgd.linalg.operators.trust_region import exact_step, truncated_step
 from jaxgd.problem.constraints import lagrangian, nudged
 from jaxgd.problem.objective import BoundCost
@@ -51,11 +52,9 @@ class QuadraticModel(NamedTuple):
         else:  # a proximal gradient step finds the face
             rate, penalty = 1 / scale.max() ** 2, None
 
-            def project(v: Array) -> Array:
-                return flatten(cost.prox(unflatten(v, like), rate))
-
-            rate *= jnp.minimum(1, radius / norm(scale * (project(w - rate * gradient) - w)) / 2)
-            first = nudged(w, -rate * gradient)
+            reached = cost.flat_prox(like, rate, w - rate * gradient)
+            rate *= jnp.minimum(1, radius / norm(scale * (reached - w)) / 2)
+            project, first = partial(cost.flat_prox, like, rate), nudged(w, -rate * gradient)
 
         def on_face(state: Any) -> Any:
             count, v, _ = state

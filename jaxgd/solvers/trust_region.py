@@ -68,9 +68,10 @@ class TrustRegion(Solver):
 
         # Where rounding hides the fall in cost, the model is believed: the slope still leads on.
         margin = model.rounding(coarsest_eps((params, value)))
-        actual = (value - cost.value(trial)).astype(step.dtype)
-        gain = ratio(actual + margin, abs(predicted) + margin)
-        accepted = (gain > 1e-4) & (predicted >= -margin)
+        actual = (value - (reached := cost.value(trial))).astype(step.dtype)
+        gain = jnp.where(predicted < -margin, 0, ratio(actual + margin, abs(predicted) + margin))
+        # The model overflows before a cost does that falls without bound.
+        gain = jnp.where((actual > 0) & (reached < -(jnp.finfo(step.dtype).max ** 0.5)), 1, gain)
         length = jnp.fmin(norm(model.scale * step), radius)
         # Residuals can look linear over a step that is about to leave the valley.
         growth = jnp.where(abs(gain - 1) < 0.05, 2 if self.is_gauss_newton else 8, 2)
@@ -85,9 +86,9 @@ class TrustRegion(Solver):
         slight = abs(predicted) <= margin + (length < 0.9 * radius) * _SLIGHT * model.size
         slow = slight & (state.slow | (rho > 0.25)) & (state.radius > 0)
 
-        radius = jnp.where(accepted & (gain >= 0.25), grown, length / 4)
+        radius = jnp.where(gain >= 0.25, grown, length / 4)
         state = Region(radius, scale, largest, predicted, settled, slow)
-        return Update(None, state, value, None, select(accepted, trial, params))
+        return Update(None, state, value, None, select(gain > 1e-4, trial, params))
 
     def _first_radius(self, model: QuadraticModel) -> Array:
         length, slope = norm(model.scale * model.w), norm(model.gradient / model.scale)

@@ -160,3 +160,9 @@ def test_random_curve_fits_converge_only_at_minima(dtype):
         converged, [p.is_minimum(f.params) for p, f in zip(drawn, fits, strict=True)]
     )
     assert sum(converged) >= 54
+
+
+@pytest.mark.parametrize("power", [1, 2, 3])
+def test_a_cost_that_falls_without_bound_is_told_so(dtype, power):
+    with pytest.raises(jaxgd.ConvergenceError, match=r"diverged .* falls without bound"):
+        jaxgd.minimize(lambda w: -(w**power), 1.0)

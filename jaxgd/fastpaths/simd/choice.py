@@ -3,12 +3,14 @@
 Only sizes decide, and never the number of cores, so that a result does not depend on that.
 """
 
+import functools
 import math
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd.core.tracing.jaxprs import length
+from jaxgd.core.tracing.jaxprs import calls_out, equations, length
 from jaxgd.core.tuning import tuning
 from jaxgd.core.vectors import real_dtype, size
 from jaxgd.fastpaths.analysis.linear_kernel import DeviceOf
@@ -37,10 +39,24 @@ def vectors_for(plan: Plan, device_of: DeviceOf) -> Vectors | None:
     task, limits = plan.task, tuning()
     if not limits.simd_bytes or getattr(device_of(plan), "platform", None) != "cpu":
         return None
-    if task.calls_out or length(task.objective.cost.program.jaxpr) > limits.simd_equations:
+    if length(task.objective.cost.program.jaxpr) > limits.simd_equations:
+        return None
+    if any(map(_needs_xla, task.jaxprs)):
         return None
     if not jax.config.jax_disable_jit and (target := on_this_machine(limits.simd_target)):  # pyright: ignore
         return Vectors(target, target.vector_bytes // real_dtype(plan.start.like).itemsize, "rows")
+
+
+@functools.lru_cache(maxsize=512)
+def _needs_xla(jaxpr: Any) -> bool:
+    """A user's function may depend on the signs that LAPACK gives to eigenvectors."""
+    return calls_out(jaxpr) or any(e.primitive.name in ("eigh", "svd") for e in equations(jaxpr))
+
+
+def lone_vectors(plan: Plan, device: Any) -> Vectors | None:
+    """For a plan of one lane, if a kernel suits it."""
+    vectors = vectors_for(plan, lambda _: device)
+    return vectors if vectors and _ways(plan, vectors.width)[0] else None
 
 
 def _ways(plan: Plan, width: int) -> tuple[list[str], bool]:

@@ -4,7 +4,8 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -116,6 +117,7 @@ class Executable:
     def __init__(self, source: Translation) -> None:
         self.source = source
         self._run = targets.loaded(source.text, source.vectors.target, len(_POINTERS))
+        self._local = threading.local()
 
     def __call__(self, shared: Sequence[Any], own: Sequence[Any], threads: int) -> list[np.ndarray]:
         source, count = self.source, len(own[0])
@@ -128,8 +130,8 @@ class Executable:
         apart = len(parts) >= 2 * threads > 2
 
         def run(part: slice) -> None:
-            lanes = ([x[part] for x in tree] for tree in (own, results))
-            self._run_blocks(arrays, *lanes, 1 if apart else threads)
+            given, made = ([x[part] for x in tree] for tree in (own, results))
+            self._run_blocks(arrays, given, made, 1 if apart else threads)
 
         with (
             concurrent.futures.ThreadPoolExecutor(threads)
@@ -138,6 +140,23 @@ class Executable:
         ):
             collections.deque(pool.map(run, parts) if pool else map(run, parts), maxlen=0)
         return results
+
+    def once(self, shared: Sequence[np.ndarray], results: Iterable[np.ndarray]) -> None:
+        """A quick call, for a lone lane that reads only `shared`. No array may be Boolean."""
+        source = self.source
+        if not (buffers := vars(self._local)):
+            scratch = np.empty(source.scratch_bytes + LINE, np.uint8)
+            records = np.zeros(1, source.inputs), np.empty(1, source.outputs)
+            table = np.array([x.ctypes.data for x in (*shared, *source.constants)], np.uintp)
+            counter = np.empty((), INDEX)
+            kept = table, *records, scratch[-scratch.ctypes.data % LINE :], counter
+            fields = [records[1][name].ravel() for name in source.outputs.names or ()]
+            buffers["all"] = kept, fields, [array.ctypes.data for array in kept]
+        (table, *_, counter), fields, pointers = buffers["all"]
+        table[: len(shared)], counter[()] = [x.ctypes.data for x in shared], 1
+        self._run(*pointers)
+        for result, field in zip(results, fields, strict=True):
+            result[:] = field
 
     def _run_blocks(self, arrays: Any, own: Any, results: Any, threads: int) -> None:
         """The last lane fills up its block."""

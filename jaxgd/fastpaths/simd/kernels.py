@@ -84,6 +84,7 @@ def _built(function: Any, vectors: Vectors, shared: Any, own: Any, trials: Trial
     return Checked(executable, jax.tree.structure(result))
 
 
+@jax.ensure_compile_time_eval()
 def _agrees(closed: Any, inputs: Sequence[Any], results: Sequence[Any]) -> bool:
     """To rounding, or to what random errors of that size in each operation do to a result."""
     expected = reference.evaluate(closed, inputs)

@@ -156,6 +156,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "unstack": lambda _, x, axis: [*np.moveaxis(x, axis, 0)],
     "split": lambda _, x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "pad": _pad,
+    "svd": lambda _, x, **__: np.linalg.svd(x, compute_uv=False),
     "platform_index": lambda _, platforms: graphs.cpu_branch(platforms),
     "eigh": lambda _, x, **__: np.linalg.eigh(x)[::-1],
     "gather": _gather,

@@ -104,12 +104,12 @@ def alone(vectors: Vectors, function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, which has no lanes, or None if it does not compile."""
     lane, holds = np.zeros(1, np.int32), "entries" if vectors.holds == "entries" else "rows"
     kernel = kernels.kernel_for(
-        bound(_as_lane, function), vectors._replace(holds=holds), args, lane, lambda *given: [given]
+        bound(as_lane, function), vectors._replace(holds=holds), args, lane, lambda *given: [given]
     )
     return kernel and take(kernel(args, lane, 1), (0, ...))
 
 
-def _as_lane(function: Callable[..., Any], args: Any, _: Any) -> Any:
+def as_lane(function: Callable[..., Any], args: Any, _: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x)[None], function(*args))
 
 

@@ -105,6 +105,7 @@ def conclude(task: Task, lanes: Lanes, evaluate: bool = True) -> Any:
         past=past | ({"origin": monitor.origin} if monitor else {}),
     )
     suspect = unjudged & ~evident & instability.is_suspect(criteria, now.trend, last)
+    suspect &= not task.solver.is_second_order  # which takes no step that raises the cost
     return outcome.diverging(evident), found["final"] if criteria.noisy else {}, suspect
 
 

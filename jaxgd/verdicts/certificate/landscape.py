@@ -98,7 +98,7 @@ class Landscape(NamedTuple):
 
     def _feasible(self, v: Array) -> Array:
         """The nearest point that the constraints and the parameters' dtypes allow."""
-        return flatten(self.cost.prox(unflatten(v, self.params), 0.0))
+        return self.cost.flat_prox(self.params, 0.0, v)
 
     def projected(self) -> tuple[Array, Operator]:
         return self.cost.projected(flatten(self.params), self.gradient, self.params, self.rate)

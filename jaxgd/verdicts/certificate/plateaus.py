@@ -115,7 +115,7 @@ def _along_parameters(
 ) -> Array:
     w, origin, scaled = point.w, point.origin, model.units.scaled
     own = xp.maximum(abs(w), abs(w - origin))
-    back_steps, repeated = len(_BACK), np.repeat(_SIZES, _TRIES).astype(w.dtype)
+    back_steps = len(_BACK)
 
     def aside(i: Array) -> Array:
         if not isinstance(model, Dense):  # another would take another solve
@@ -127,7 +127,7 @@ def _along_parameters(
     def change(i: Array) -> tuple[Array, Array]:
         """First on the way back to the start, and then at random, since units are unknown."""
         share = xp.take(_BACK.astype(w.dtype), i, mode="clip")
-        size = xp.take(repeated, i - back_steps, mode="clip")
+        size = xp.take(_SIZES.astype(w.dtype), (i - back_steps) // _TRIES, mode="clip")
         back = xp.where(loose | receding, (1 - share) * w + share * origin, w)
         # A dead ReLU unit is at a true minimum, although reviving it may lower the cost.
         reach = xp.minimum(size, _NEARBY) if piecewise else size
@@ -146,7 +146,7 @@ def _along_parameters(
         return found | (rise < -margin) | slid
 
     predicted = abs(scaled(xp.where(receding, w - origin, 0))).sum() ** 2
-    count = xp.where(loose.any() | direction.any(), len(repeated), 0) + back_steps
+    count = xp.where(loose.any() | direction.any(), len(_SIZES) * _TRIES, 0) + back_steps
     return fori_loop(count, probe, np.False_)
 
 

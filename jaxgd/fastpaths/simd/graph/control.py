@@ -8,6 +8,7 @@ from jaxgd.fastpaths.simd.graph import nodes
 from jaxgd.fastpaths.simd.graph.nodes import INDEX, Node, apply, reshape, squeeze, stored
 
 Function = Callable[[list[Node]], list[Node]]
+_COPIED_UP_TO = 64  # entries in a view that goes into a branch
 
 
 class Body(NamedTuple):
@@ -69,10 +70,11 @@ def switch(
     if index.varying:
         results = zip(*(branch([*operands]) for branch in branches), strict=True)
         return [select(index, *cases) for cases in results]
+    # What is computed from an argument stays in its branch. Only what no loop changes may leave.
     passed = {
         x: nodes.argument(x.shape, x.dtype, x.varying, depth)
         for x in map(squeeze, operands)
-        if x.depth == depth - 1 and not (x.is_free and x.size > 1)
+        if x.depth >= min(depth - 1, 2) and not (x.is_free and x.size > _COPIED_UP_TO)
     }
     given = [reshape(passed.get(squeeze(x), x), x.shape) for x in operands]
     results = [branch(given) for branch in branches]
@@ -80,7 +82,7 @@ def switch(
     varying = [any(x.varying for x in cases) for cases in zip(*results, strict=True)]
     outputs = [[*map(stored, map(squeeze, own), varying)] for own in results]
     bodies, captured = closed([*passed.values()], outputs, depth)
-    choice = nodes.node("switch", (index, *passed, *captured), bodies, (), None)
+    choice = nodes.node("switch", (index, *map(stored, passed), *captured), bodies, (), None)
     return [*map(reshape, _results(choice, outputs[0]), (x.shape for x in results[0]))]
 
 

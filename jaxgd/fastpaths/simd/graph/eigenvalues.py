@@ -1,4 +1,4 @@
-"""`eigh` for small matrices, in primitives that the compiler has."""
+"""Eigenvalues and singular values of small matrices, in primitives that the compiler has."""
 
 from typing import Any
 
@@ -13,11 +13,22 @@ from jaxgd.core.tuning import tuning
 _MOST_SWEEPS = 30
 
 
-def eigh(operand: Any, subset_by_index: Any, **_: Any) -> Any:
-    """A jaxpr that stands in for the primitive. jaxgd gives it symmetric matrices."""
-    if operand.ndim != 2 or operand.shape[0] > tuning().simd_matrix_size or subset_by_index:
-        raise UnsupportedError("the eigenvalues of a large matrix, or of several")
-    return jax.make_jaxpr(_jacobi)(jax.ShapeDtypeStruct(operand.shape, operand.dtype))
+def stand_in(name: str, operand: Any, **params: Any) -> Any:
+    """A jaxpr for the primitive, as jaxgd itself uses it: `eigh` gets one symmetric matrix."""
+    plain = not params["subset_by_index"] and not params.get("compute_uv")
+    if not plain or operand.shape[-1] > tuning().simd_matrix_size:
+        raise UnsupportedError("the eigenvalues of a large matrix")
+    function = _jacobi if name == "eigh" else _singular_values
+    return jax.make_jaxpr(function)(jax.ShapeDtypeStruct(operand.shape, operand.dtype))
+
+
+def _singular_values(tall: jax.Array) -> jax.Array:
+    """Falling. Lengths along the singular vectors keep digits that the Gram matrix has lost."""
+    if tall.ndim > 2:
+        return lax.map(_singular_values, tall)
+    unit = jnp.where(tall.any(), abs(tall).max(), 1)
+    along = (tall := tall / unit) @ _jacobi(tall.T @ tall)[0]
+    return unit * jnp.sqrt((along * along).sum(0))[::-1]
 
 
 def _jacobi(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -56,7 +56,7 @@ class Lowering:
         if graphs.count(atom) <= 1:
             return nodes.constant(value if graphs.count(atom) else 0, dtype, shape)
         array = nodes.argument(nodes.long(shape), dtype, False, 0)
-        self.arrays[array] = np.array(value, dtype)
+        self.arrays[array] = np.array(value, dtype, order="C")
         return nodes.reshape(array, shape)
 
     def _equation(self, eqn: JaxprEqn, operands: list[Node], depth: int) -> Sequence[Node]:
@@ -79,8 +79,9 @@ class Lowering:
             dtypes = [*map(dtype_of, eqn.outvars)]
             if not any(map(graphs.count, eqn.outvars)):
                 return [self._constant(atom, None) for atom in eqn.outvars]
-            if name == "eigh":
-                return self._inline(eigenvalues.eigh(eqn.invars[0].aval, **params), operands, depth)
+            if name in ("eigh", "svd"):
+                own = eigenvalues.stand_in(name, eqn.invars[0].aval, **params)
+                return self._inline(own, operands, depth)
             if name not in _RULES or (name != "concatenate" and not all(x.size for x in operands)):
                 raise UnsupportedError(name)
             params = {key: value for key, value in params.items() if key != "shape"}
