@@ -62,7 +62,8 @@ def plan(call: Call, lanes: np.ndarray) -> Plan:
     has_metrics = bool(objective.record or objective.cost.result[1])
     schedule = schedule_of(call, call.first_step + length, has_metrics, solver.is_second_order)
     limits = tuning().block_operations, tuning().parallel_certificate_values
-    task = Task(objective, data, solver, schedule, criteria, *limits)
+    unbatched = tuning().unbatched_operations, tuning().unbatched_reuse
+    task = Task(objective, data, solver, schedule, criteria, *limits, unbatched)
     # Under jit every call gives a tracer, as `context` does, even if no argument is one.
     traced = is_traced((context(), task, start, settings))
     return Plan(task, _continued(start, solver), inputs, lanes, call, method, name, traced)

@@ -110,6 +110,7 @@ ACCELERATOR: dict[str, Any] = {
     "simd_bytes": 0,
     "shrink_operations": 2e8,
     "unbatched_lanes": 0,
+    "unbatched_operations": math.inf,
     "thread_operations": math.inf,
     "device_block_entries": 2**26,
     "rough_gram_operations": 2**33,

@@ -96,12 +96,18 @@ def _steps(task: Task, shared: Any, lanes: Iterate, costs: Any, step: Array, end
         return select(moves & (step < limit) & (now.step == step), moved, now), noted
 
     fused = task.kernel and task.kernel.repeater()
-    run = fused or functools.partial(repeat, _block(task, inputs))
+    across = _in_turn if task.is_heavy and inputs.lanes > 1 else each_lane
+    run = fused or functools.partial(repeat, across, _block(task, inputs))
     move = without_cost if costs is None else with_cost
     return run(task.schedule.costs_until, inputs, move, lanes, costs, step, end)
 
 
+def _in_turn(function: Callable[..., Any], *lanes: Any) -> Any:
+    return lax.map(lambda lane: function(*lane), lanes)
+
+
 def repeat(
+    across: Callable[..., Any],
     block: int,
     kept: int,
     inputs: Inputs,
@@ -115,7 +121,7 @@ def repeat(
 
     def one(_: Any, carry: Any) -> Any:
         step, lanes, costs = carry
-        lanes, cost = each_lane(functools.partial(move, step), lanes, inputs)
+        lanes, cost = across(functools.partial(move, step), lanes, inputs)
         if cost is not None:  # later steps write to the last slot, which is spare
             slot = jnp.where(step < kept, step, costs.shape[1] - 1)
             costs = lax.dynamic_update_index_in_dim(costs, cost, slot, axis=1)

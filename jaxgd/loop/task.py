@@ -30,7 +30,7 @@ class Kernel:
     """A faster way to evaluate the cost or to repeat the step. Each is a pytree dataclass."""
 
     def repeater(self) -> Callable[..., Any] | None:
-        """A stand-in for `stepping.repeat`, without its first argument."""
+        """A stand-in for `stepping.repeat`, without its first two arguments."""
 
     def for_batch(self, lanes: int) -> "Kernel | None":
         """A sweep's batch shrinks as its lanes finish."""
@@ -70,8 +70,9 @@ class Task:
     solver: Solver
     schedule: Schedule
     criteria: Criteria
-    block_operations: float = static()  # these two as in `Tuning`
+    block_operations: float = static()  # these as in `Tuning`
     parallel_certificate_values: float = static()
+    unbatched: tuple[float, float] = static()  # and its `unbatched_operations` and reuse
     kernel: Kernel | None = None
 
     @property
@@ -83,6 +84,14 @@ class Task:
     def operations(self) -> int:
         """Roughly, in one step of one lane."""
         return 3 * effort(self.objective.step_cost.program).operations + self.solver.operations
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether XLA steps its lanes sooner one after another than vmapped."""
+        shared = jax.tree.leaves((self.data.step_shapes(), self.objective.cost.constants))
+        fewest, reuse = self.unbatched
+        least = max(fewest, reuse * sum(leaf.size for leaf in shared))
+        return self.kernel is None and self.operations >= least
 
     @property
     def values(self) -> int:

@@ -54,10 +54,9 @@ def first_batch(plan: Plan, layout: Layout, lanes: int) -> int:
         return lanes
     shared = _count((task.data.step_shapes(), task.objective.cost.constants))
     # A vmapped batch spares its lanes overheads and reads, but pushes them out of the cache.
-    heavy = task.operations >= max(limits.unbatched_operations, limits.unbatched_reuse * shared)
-    if heavy and 8 * most >= lanes:
+    if task.is_heavy and most >= 8 * lanes:  # which then outweighs the host's share of a batch
         return 1
-    if shared > limits.cache_values:
+    if shared > limits.cache_values and not task.is_heavy:
         return lanes  # each batch would read the data anew, and XLA shares out the products itself
     threads, vector = threads_for(task, layout), limits.vector_lanes
     held = max(limits.fewest_split_lanes, limits.batch_values // max(1, task.values))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy import special
 
 from tests.fastpaths.simd.harness import by_xla, compiled
 
@@ -110,3 +111,13 @@ def test_shared_terms_keep_their_special_values(dtype):
     arguments = losses, (), np.stack(np.meshgrid(*[np.array(SPECIAL, dtype)] * 2), -1)
     for found, expected in zip(compiled(*arguments), by_xla(*arguments), strict=True):
         assert_same_kind(found, expected)
+
+
+def test_the_inverse_error_function_matches_scipy(dtype):
+    eps = np.finfo(dtype).eps
+    x = np.r_[
+        np.linspace(0, 1, 501), 1 - np.geomspace(eps, 0.1, 200), np.geomspace(1e-30, 0.1, 200)
+    ]
+    x = np.r_[x, -x, 2, np.nan].astype(dtype)[None]
+    (ours,) = compiled(lambda _, x: jax.lax.erf_inv(x), (), x, "entries")
+    np.testing.assert_allclose(ours, special.erfinv(np.float64(x)), 6 * eps)

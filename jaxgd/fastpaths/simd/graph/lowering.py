@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxgd.core.tracing import graphs
 from jaxgd.core.tracing.graphs import UnsupportedError
 from jaxgd.core.tracing.jaxprs import CALLS
-from jaxgd.fastpaths.simd.graph import arithmetic, control, eigenvalues, indexing, nodes
+from jaxgd.fastpaths.simd.graph import arithmetic, composites, control, indexing, nodes
 from jaxgd.fastpaths.simd.graph.nodes import INDEX, Node, Subscript
 
 _RULES = arithmetic.RULES | indexing.RULES
@@ -79,8 +79,8 @@ class Lowering:
             dtypes = [*map(dtype_of, eqn.outvars)]
             if not any(map(graphs.count, eqn.outvars)):
                 return [self._constant(atom, None) for atom in eqn.outvars]
-            if name in ("eigh", "svd"):
-                own = eigenvalues.stand_in(name, eqn.invars[0].aval, **params)
+            if name in composites.COMPOSITES:
+                own = composites.stand_in(name, eqn.invars[0].aval, **params)
                 return self._inline(own, operands, depth)
             if name not in _RULES or (name != "concatenate" and not all(x.size for x in operands)):
                 raise UnsupportedError(name)

@@ -1,4 +1,4 @@
-"""Eigenvalues and singular values of small matrices, in primitives that the compiler has."""
+"""Primitives that are written in those which the compiler has."""
 
 from typing import Any
 
@@ -14,12 +14,25 @@ _MOST_SWEEPS = 30
 
 
 def stand_in(name: str, operand: Any, **params: Any) -> Any:
-    """A jaxpr for the primitive, as jaxgd itself uses it: `eigh` gets one symmetric matrix."""
-    plain = not params["subset_by_index"] and not params.get("compute_uv")
-    if not plain or operand.shape[-1] > tuning().simd_matrix_size:
-        raise UnsupportedError("the eigenvalues of a large matrix")
-    function = _jacobi if name == "eigh" else _singular_values
-    return jax.make_jaxpr(function)(jax.ShapeDtypeStruct(operand.shape, operand.dtype))
+    """The primitive's jaxpr. `eigh` and `svd` are as jaxgd itself uses them, on small matrices."""
+    if name != "erf_inv":
+        plain = not params["subset_by_index"] and not params.get("compute_uv")
+        if not plain or operand.shape[-1] > tuning().simd_matrix_size:
+            raise UnsupportedError("the eigenvalues of a large matrix")
+    return jax.make_jaxpr(COMPOSITES[name])(jax.ShapeDtypeStruct(operand.shape, operand.dtype))
+
+
+def _erf_inv(x: jax.Array) -> jax.Array:
+    """Halley's method, from Winitzki's approximation. Normal random numbers come from this."""
+    size = abs(x)
+    log = lax.log((1 - size) * (1 + size))
+    middle, spread = 2 / (np.pi * 0.147) + log / 2, log / -0.147
+    y = lax.sqrt(spread / (lax.sqrt(middle * middle + spread) + middle))
+    for _ in range(2 if x.dtype == np.float32 else 3):
+        excess = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - lax.erfc(y))
+        step = excess * lax.exp(y * y) * (np.pi**0.5 / 2)
+        y -= step / (1 + y * step)
+    return jnp.copysign(jnp.where(size == 1, np.inf, y), x)
 
 
 def _singular_values(tall: jax.Array) -> jax.Array:
@@ -81,3 +94,6 @@ def _line(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
 def _put(x: jax.Array, block: jax.Array, *corner: Any) -> jax.Array:
     corner = tuple(jnp.int32(index) for index in corner)
     return lax.dynamic_update_slice(x, block, corner, allow_negative_indices=False)
+
+
+COMPOSITES = {"erf_inv": _erf_inv, "eigh": _jacobi, "svd": _singular_values}
