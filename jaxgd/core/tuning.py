@@ -65,6 +65,7 @@ class Tuning:
     simd_equations: int = 30_000  # the most in a cost, loops unrolled, because NumPy checks each
     simd_operations: float = 4e6  # a lone lane's step is left to XLA if it has more,
     simd_row_operations: float = 768  # and more than these for each row
+    simd_lone_parameters: float = 2**17  # or if it updates so many, which XLA does on every core
     simd_rows: int = 16  # for each slot, from which rows fill the slots as well as lanes do
     simd_entries: float = 2**20  # of the data, beyond which lanes gain by sharing each read
     simd_parameters: float = 2**19  # in a block of lanes, beyond which they leave the cache

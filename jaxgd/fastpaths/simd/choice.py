@@ -69,6 +69,7 @@ def _ways(plan: Plan, width: int) -> tuple[list[str], bool]:
     if lanes == 1:  # XLA shares out large products among the cores
         gradient = operations - task.solver.operations
         is_large = gradient >= max(limits.simd_row_operations * rows, limits.simd_operations)
+        is_large |= size(plan.start.like) >= limits.simd_lone_parameters
         return [] if is_large else ["rows", "entries"], False
 
     # Lanes whose data differ have to gather them, unless each block's lanes have the same.

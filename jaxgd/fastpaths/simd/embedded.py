@@ -35,17 +35,17 @@ def embedded(plan: Plan) -> Plan | None:
     if jax.device_count() > 1 or not (vectors := lone_vectors(plan, jax.devices()[0])):
         return None
     inputs = task, plan.start, plan.inputs, plan.ends
-    layout = _Layout.of(inputs, _PACKED_UP_TO)
+    packing = _Packing.of(inputs, _PACKED_UP_TO)
     # Values that are still unknown cannot be checked on, so random ones stand in for them.
-    packed = layout.packed(jax.tree.map(_known, inputs))
-    function, lane = bound(as_lane, bound(_packed_loop, layout)), np.zeros(1, np.int32)
-    trials = functools.partial(_one_step, layout)
+    packed = packing.packed(jax.tree.map(_known, inputs))
+    function, lane = bound(as_lane, bound(_packed_loop, packing)), np.zeros(1, np.int32)
+    trials = functools.partial(_one_step, packing)
     kernel = kernels.kernel_for(function, vectors, (packed,), lane, trials)
-    return kernel and plan.on_path("simd", kernel=Embedded(kernel.executable, layout))
+    return kernel and plan.on_path("simd", kernel=Embedded(kernel.executable, packing))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _Packing:
     """A pytree as a list of arrays: one vector for each dtype, and then the large leaves."""
 
     structure: Any
@@ -53,7 +53,7 @@ class _Layout:
     groups: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, tree: Any, most: float) -> "_Layout":
+    def of(cls, tree: Any, most: float) -> "_Packing":
         (leaves, structure), groups = jax.tree.flatten(shapes(tree)), {}
         for i, leaf in enumerate(leaves):
             groups.setdefault(_stored(leaf).name if leaf.size <= most else i, []).append(i)
@@ -78,16 +78,16 @@ class _Layout:
 @pytree
 class Embedded(Kernel):
     executable: Any = static()
-    layout: _Layout = static()
+    packing: _Packing = static()
 
     def whole_loop(self, inputs: Any) -> Any:
-        return _called_back(self.executable, self.layout)(*inputs)
+        return _called_back(self.executable, self.packing)(*inputs)
 
 
 @functools.lru_cache(maxsize=kernels.KEPT)
-def _called_back(executable: Any, layout: _Layout) -> Callable[..., Any]:
-    result = _Layout.of(
-        jax.eval_shape(whole_loop, *layout.structure.unflatten(layout.leaves)), math.inf
+def _called_back(executable: Any, packing: _Packing) -> Callable[..., Any]:
+    result = _Packing.of(
+        jax.eval_shape(whole_loop, *packing.structure.unflatten(packing.leaves)), math.inf
     )
     likes = [jax.ShapeDtypeStruct(like.shape[1:], like.dtype) for like in executable.source.results]
 
@@ -96,7 +96,7 @@ def _called_back(executable: Any, layout: _Layout) -> Callable[..., Any]:
 
     @custom_vmap
     def run(*inputs: Any) -> Any:
-        return result.unpacked(buffer_callback(callback, likes)(*layout.packed(inputs)))
+        return result.unpacked(buffer_callback(callback, likes)(*packing.packed(inputs)))
 
     @run.def_vmap
     def _(_: int, batched: Any, *inputs: Any) -> Any:
@@ -107,18 +107,18 @@ def _called_back(executable: Any, layout: _Layout) -> Callable[..., Any]:
     return jax.jit(run)
 
 
-def _packed_loop(layout: _Layout, packed: list[Any]) -> list[Any]:
-    result = whole_loop(*layout.unpacked(packed))
-    return _Layout.of(result, math.inf).packed(result)
+def _packed_loop(packing: _Packing, packed: list[Any]) -> list[Any]:
+    result = whole_loop(*packing.unpacked(packed))
+    return _Packing.of(result, math.inf).packed(result)
 
 
-def _one_step(layout: _Layout, shared: Any, lane: Any) -> Iterator[Any]:
+def _one_step(packing: _Packing, shared: Any, lane: Any) -> Iterator[Any]:
     """With a check on either side, and a certificate."""
-    task, *rest = layout.unpacked(shared[0])
+    task, *rest = packing.unpacked(shared[0])
     first, checks = rest[-1][0][0], task.schedule.checks.copy()
     checks[1] = first + 1
     schedule = dataclasses.replace(task.schedule, checks=checks, last=checks[1])
-    yield (layout.packed((dataclasses.replace(task, schedule=schedule), *rest)),), lane
+    yield (packing.packed((dataclasses.replace(task, schedule=schedule), *rest)),), lane
 
 
 def _known(leaf: Any) -> np.ndarray:

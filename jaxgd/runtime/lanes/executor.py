@@ -143,7 +143,7 @@ class Executor:
             found = self._in_kernel(bare)
         else:
             found, waiting = (bare.status, bare.monitor), np.flatnonzero(bare.status == CANDIDATE)
-            for rows in cut(waiting, _CERTIFIED_AT_ONCE):
+            for rows in cut(waiting, min(len(bare.status), _CERTIFIED_AT_ONCE)):
                 some = take(bare, rows)
                 some.status[1:][rows[1:] == rows[:-1]] = RUNNING  # the padding needs nothing
                 real = np.unique(rows)
