@@ -83,6 +83,6 @@ ax = jaxgd.plot.paths(cost, runs, x, y)
 # `steps`, `minimize` goes on until further steps would change very little in total.
 
 # %%
-fit = jaxgd.minimize(cost, start, x, y)
+fit = jaxgd.minimize(cost, start, x, y, learning_rate=0.01)
 np.testing.assert_allclose(fit.params, [2 / 3, 1 / 2], rtol=1e-3)
 fit

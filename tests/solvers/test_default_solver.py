@@ -76,6 +76,7 @@ def test_curves_in_any_units_match_scipy(solve, dtype, name):
     assert_allclose(errors, np.sqrt(covariance.diagonal()) * units, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", nist_nonlinear.MODELS)
 def test_nist_has_six_digits_and_certified_errors(data, float64, name):
     problem = nist_nonlinear.load(name)
@@ -121,7 +122,8 @@ def test_ridge_logistic_matches_scikit_learn(data, solve, dtype, prepare):
     assert_allclose(flat(fit.params), np.r_[peer.coef_[0], peer.intercept_], digits(dtype))
 
 
-@pytest.mark.parametrize("prepare", [np.asarray, standardise])
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")
+@pytest.mark.parametrize("prepare", [np.asarray, pytest.param(standardise, marks=pytest.mark.slow)])
 def test_a_logistic_lasso_path_matches_scikit_learn(data, dtype, prepare):
     (X, y), penalties = breast_cancer(), np.geomspace(1e-3, 0.3, 20)
     X, cost = prepare(X), functools.partial(costs.logistic, lam=1.0)
