@@ -86,9 +86,10 @@ def _default_optimizer(start: Any, options: Options, axes: Any, conventions: Con
         return any(name in axes or getattr(options, name, None) is not None for name in names)
 
     if isinstance(start, Fit | Sweep):
-        kept = start.solver.partition("+")[0].removeprefix("proximal_")
+        fit = start if isinstance(start, Fit) else start[0]
+        kept = fit.solver.removeprefix("proximal_")
         if kept in IN_OPTAX:  # unless its rate was bound to it, and so is lost
-            return kept if "learning_rate" in start.settings or kept == "lbfgs" else "sgd"
+            return kept if "learning_rate" in fit.settings or kept == "lbfgs" else "sgd"
         if kept not in (*SECOND_ORDER, "closed_form") or given("learning_rate", "batch_size"):
             return "sgd"
         return kept if kept in ("newton", "newton_cg") else "auto"

@@ -12,12 +12,15 @@ from jaxgd.verdicts.status import CANDIDATE, RUNNING, Status
 
 
 def certified_by_kernel(shared: Any, lanes: Lanes) -> Any:
-    """For `over_lanes`. A lane that seems to need probes first goes on to another certificate.
+    """For `over_lanes`. A second-order lane that seems to need probes first tries once more.
 
-    Among many lanes, rounding makes a few minima look flat, and probes take seconds to compile.
+    Rounding makes a few of many minima look flat, and probes take seconds to compile. Its further
+    steps change nothing else.
     """
     task, step, before = shared[0], lanes.checked.step, lanes.monitor
     status, monitor = certified(task.for_certificates, lanes, probes=False, parallel=True)
+    if not task.solver.is_second_order:
+        return status, monitor
     again = (status == CANDIDATE) & (lanes.fallback == RUNNING) & (before.distance > 0)
     tried = before.after_certificate(step, xp.zeros_like(before.distance))
     return select(again, (lanes.fallback, tried), (status, monitor))

@@ -166,3 +166,11 @@ def test_random_curve_fits_converge_only_at_minima(dtype):
 def test_a_cost_that_falls_without_bound_is_told_so(dtype, power):
     with pytest.raises(jaxgd.ConvergenceError, match=r"diverged .* falls without bound"):
         jaxgd.minimize(lambda w: -(w**power), 1.0)
+
+
+def test_a_sweep_that_is_continued_keeps_its_named_optimizer():
+    def run(start, steps, **options):
+        return jaxgd.sweep(line, start, X, Y, steps=steps, **options)
+
+    options = {"optimizer": "adam", "learning_rate": 0.3, "over": {"seed": [0, 1]}}
+    assert_close(run(run((0, 0), 5, **options), 5).params, run((0, 0), 10, **options).params, 1e-6)
