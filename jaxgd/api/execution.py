@@ -9,20 +9,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxgd.api import continuation
+from jaxgd.api.defaults import conventions_of, default_optimizer
 from jaxgd.api.planning import with_automatic_rates
 from jaxgd.core.checks.inputs import as_data, with_checked_keywords
 from jaxgd.core.precision import lenient
 from jaxgd.core.vectors import take
 from jaxgd.fastpaths import fastest
 from jaxgd.loop.task import Plan
-from jaxgd.problem.call import Call, Conventions
+from jaxgd.problem.call import Call
 from jaxgd.problem.columns import with_checked_columns
 from jaxgd.problem.each import entries_in, example, of_lane
-from jaxgd.problem.optimizers import IN_OPTAX, SECOND_ORDER
 from jaxgd.problem.options import Options
 from jaxgd.problem.settings.grid import Grid
 from jaxgd.problem.settings.labels import encoded
-from jaxgd.results.fit import Fit, Interrupted
+from jaxgd.results.fit import Interrupted
 from jaxgd.results.parts import Part
 from jaxgd.results.sweep import Sweep, result_of
 from jaxgd.runtime.hardware.devices import Layout, automatic, layout_of, processes_of
@@ -60,9 +60,9 @@ def read_call(
     if isinstance(given.get("history"), Iterator):  # each group reads it
         given = given | {"history": tuple(given["history"])}
     options = Options(**{name: value for name, value in given.items() if value is not None})
-    conventions = _conventions(options.checkpoint)
+    conventions = conventions_of(options.checkpoint)
     if options.optimizer is None:
-        optimizer = _default_optimizer(start, options, axes, conventions)
+        optimizer = default_optimizer(start, options, axes, conventions)
         options = dataclasses.replace(options, optimizer=optimizer)
     start = with_checked_columns(start, cost, data, options)
     start = start if isinstance(start, Sweep) else automatic(start)
@@ -70,33 +70,6 @@ def read_call(
     data = automatic(as_data(cost, data))
     all_data = data if entries_in(data) else ()
     return Call(cost, start, example(data), options, all_data, conventions=conventions)
-
-
-def _conventions(checkpoint: Any) -> Conventions:
-    if checkpoint is None:
-        return Conventions()
-    from jaxgd.checkpoint.folder import Folder
-
-    stored, _ = Folder(checkpoint).newest()
-    return Conventions(**stored.record["conventions"]) if stored else Conventions()
-
-
-def _default_optimizer(start: Any, options: Options, axes: Any, conventions: Conventions) -> str:
-    def given(*names: str) -> bool:
-        return any(name in axes or getattr(options, name, None) is not None for name in names)
-
-    if isinstance(start, Fit | Sweep):
-        fit = start if isinstance(start, Fit) else start[0]
-        kept = fit.solver.removeprefix("proximal_")
-        if kept in IN_OPTAX:  # unless its rate was bound to it, and so is lost
-            return kept if "learning_rate" in fit.settings or kept == "lbfgs" else "sgd"
-        if kept not in (*SECOND_ORDER, "closed_form") or given("learning_rate", "batch_size"):
-            return "sgd"
-        return kept if kept in ("newton", "newton_cg") else "auto"
-    descends = given("learning_rate", "steps", "epochs", "batch_size", "patience")
-    # These are axes of plain descent's own.
-    descends |= given("momentum", "nesterov") or any("optimizer." in str(name) for name in axes)
-    return "auto" if conventions.chooses_solver and not descends else "sgd"
 
 
 def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool) -> Any:

@@ -3,15 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgd.api.planning import plan
-from jaxgd.core.checks.scalars import cancels, may_wrap
-from jaxgd.core.precision import survives_narrowing
-from jaxgd.core.tracing.staging import Staged
+from jaxgd.api.traced_axes import checked, inexact_lanes, is_traceable
 from jaxgd.loop.task import Plan
 from jaxgd.problem.call import Call
 from jaxgd.problem.each import entries_in, index_name, of_lanes
@@ -20,8 +16,6 @@ from jaxgd.problem.settings.grid import Grid, classes, members, plain
 from jaxgd.problem.settings.keywords import OWN, bind, takers
 from jaxgd.problem.start import Start
 from jaxgd.solvers.optax_solver import is_bare_sgd, takes_rate
-
-_LARGEST_INTEGER = 2**24  # that is traced: float32 holds it, and sums of it fit in int32
 
 Prepare = Callable[[Call, np.ndarray], Call]
 """Adapts a group's call to its lanes, as a continuation must."""
@@ -32,13 +26,13 @@ def plan_groups(
 ) -> list[Plan]:
     """Plans the chosen `lanes`. Those that differ in a column of `apart` never share a group."""
     columns = _taken(call, grid)
-    traceable = [name for name, column in columns.items() if _is_traceable(name, column, call)]
+    traceable = [name for name, column in columns.items() if is_traceable(name, column, call)]
 
     def attempt(lanes: np.ndarray, traced: Collection[str]) -> list[Plan]:
         fixed = [column for name, column in columns.items() if name not in traced]
         numbers = classes((column[lanes] for column in fixed + apart), len(lanes))
         groups = [lanes[i] for i in members(numbers)]
-        return [_checked(plan(call_of(call, grid, own, traced, prepare), own)) for own in groups]
+        return [checked(plan(call_of(call, grid, own, traced, prepare), own)) for own in groups]
 
     def traces(traced: Collection[str]) -> bool:
         try:
@@ -58,7 +52,7 @@ def plan_groups(
             traced += [name] * traces([*traced, name])
         groups = attempt(lanes, traced)
 
-    inexact = np.concatenate([*map(_inexact_lanes, groups)])
+    inexact = np.concatenate([*map(inexact_lanes, groups)])
     if not len(inexact):
         return groups
     rest = np.setdiff1d(lanes, inexact)
@@ -72,48 +66,6 @@ def _taken(call: Call, grid: Grid) -> dict[str, np.ndarray]:
     return {
         name: column for name, column in pairs if name not in call.each_axes or takers(name, call)
     }
-
-
-def _readers(plan: Plan) -> list[tuple[Staged, Any, Any]]:
-    """Each staged function, zeros for its arguments before the settings, and the names of those."""
-    objective, like, every = plan.task.objective, plan.start.like, plan.inputs.settings
-    readers = [(objective.cost, (like, plan.call.data), every)]
-    readers += [(f, like, objective.observed) for f in (objective.score, objective.record) if f]
-    readers += [(*reader, every) for reader in plan.task.solver.readers(like)]
-    readers += [(plan.start.params, (), dict(plan.start.needs))]
-    return [(f, jax.tree.map(lambda _: 0, before), names) for f, before, names in readers]
-
-
-def _swept(plan: Plan, kinds: str) -> dict[str, np.ndarray]:
-    """The traced axes that the user's functions take, of these kinds of dtype."""
-    routed = {name for route in plan.call.routes.values() for name in route.values()} - {*OWN}
-    return {n: v for n, v in plan.call.swept.items() if n in routed and v.dtype.kind in kinds}
-
-
-def _checked(plan: Plan) -> Plan:
-    for staged, before, names in _readers(plan) if (integers := _swept(plan, "iu")) else ():
-        if integers.keys() & names and may_wrap(staged, before, {n: n in integers for n in names}):
-            raise TypeError("A traced integer would not behave as Python's does.")
-    return plan
-
-
-def _inexact_lanes(plan: Plan) -> np.ndarray:
-    """Those whose settings lose their meaning when they are traced."""
-    floats, mask = _swept(plan, "f"), np.zeros(len(plan.lanes), bool)
-    for staged, before, names in _readers(plan) if floats else ():
-        if floats.keys() & names:
-            mask |= cancels(staged, before, {name: floats.get(name, 0) for name in names})
-    return plan.lanes[mask]
-
-
-def _is_traceable(name: str, column: np.ndarray, call: Call) -> bool:
-    if name in OWN:
-        return name == "seed" or (name in ("learning_rate", "l1") and column.dtype.kind == "f")
-    if column.dtype.kind in "iu":  # which in a start or an optimizer is mostly a size
-        small = -_LARGEST_INTEGER < column.min() < column.max() < _LARGEST_INTEGER
-        sizes = {"start", "optimizer"} & {*takers(name, call)}
-        return call.conventions.traces_integers and small and not sizes
-    return column.dtype.kind == "f" and survives_narrowing(column)
 
 
 def call_of(

@@ -135,7 +135,9 @@ def _on_face(cost: BoundCost, params: Any, gradient: Any, searches: bool) -> tup
     def value(trial: Any) -> Any:
         return cost.value(project(optax.tree.add(params, kept(optax.tree.sub(trial, params)))))
 
-    return unflatten(slope, params), *((value, kept) if searches else (cost.value, lambda x: x))
+    if searches:
+        return unflatten(slope, params), value, kept
+    return unflatten(slope, params), cost.value, lambda change: change
 
 
 def _without_keys(state: Any) -> Any:

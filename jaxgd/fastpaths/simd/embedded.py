@@ -34,7 +34,10 @@ def embedded(plan: Plan) -> Plan | None:
         return None
     if jax.device_count() > 1 or not (vectors := lone_vectors(plan, jax.devices()[0])):
         return None
-    inputs = task, plan.start, plan.inputs, plan.ends
+    leaves = jax.tree.leaves(inputs := (task, plan.start, plan.inputs, plan.ends))
+    has_keys = not all(isinstance(leaf.dtype, np.dtype) for leaf in leaves)
+    if has_keys or sum(leaf.size for leaf in leaves) > tuning().simd_entries:
+        return None
     packing = _Packing.of(inputs, _PACKED_UP_TO)
     # Values that are still unknown cannot be checked on, so random ones stand in for them.
     packed = packing.packed(jax.tree.map(_known, inputs))

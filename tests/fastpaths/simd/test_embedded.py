@@ -87,3 +87,12 @@ def test_a_cost_with_eigenvectors_is_left_to_lapack():
 
     runs = (jaxgd.minimize(cost, np.arange(3.0), steps=1, fast=fast) for fast in (True, False))
     assert_array_equal(*(fit.params for fit in runs))
+
+
+def test_a_key_among_the_data_is_left_to_xla():
+    def cost(w, seed):
+        return (w - jax.random.uniform(seed)) ** 2
+
+    key = jax.random.key(0)
+    fit = jax.jit(lambda key: jaxgd.minimize(cost, 0.0, key))(key)
+    assert_allclose(fit.params, jax.random.uniform(key), 1e-6)
