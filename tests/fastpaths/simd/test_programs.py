@@ -206,8 +206,8 @@ def test_eigenvalues_match_lapack(dtype, size, holds):
     matrices, eps = matrices.astype(dtype), 4 * size * np.finfo(dtype).eps
     values, vectors = compiled(lambda _, a: jnp.linalg.eigh(a), (), matrices, holds)
     for matrix, own, basis in zip(matrices, values, vectors, strict=True):
-        error = eps * np.linalg.norm(np.float64(matrix), 2)
-        np.testing.assert_allclose(own, np.linalg.eigvalsh(np.float64(matrix)), atol=error)
+        error = eps * np.linalg.norm(matrix.astype(float), 2)
+        np.testing.assert_allclose(own, np.linalg.eigvalsh(matrix.astype(float)), atol=error)
         np.testing.assert_allclose(basis * own @ basis.T, matrix, atol=error)
         np.testing.assert_allclose(basis.T @ basis, np.eye(size), atol=eps)
 
