@@ -88,6 +88,8 @@ class Simd(HostKernel):
             if certified and (waits := lanes.status == CANDIDATE).any():
                 step, schedule = lanes.checked.step, shared[0].schedule
                 paused = Clock(step, step, schedule.next_stop(step), clocks.costs_until)
+                # Its block has stepped it since the last check, which only a check undoes.
+                lanes = lanes._replace(current=select(waits, lanes.checked, lanes.current))
                 lanes, clocks = certified(lanes), select(waits, paused, clocks)
         return lanes, take(clocks, np.lexsort((clocks.step, lanes.status == RUNNING))[-1])
 

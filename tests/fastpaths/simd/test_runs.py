@@ -198,3 +198,18 @@ def test_shuffles_on_the_host_are_jaxs_permutations():
     order = data.cursor(np.int32(0), (np.int32(3), np.int32(0))).order
     assert isinstance(order, np.ndarray)
     np.testing.assert_array_equal(order, expected)
+
+
+def test_a_lane_that_waits_for_its_certificate_takes_no_steps_meanwhile(tune):
+    def run():
+        X, y = np.array([[1.0, 1], [1, 2], [1, 3]]), np.array([1.0, 2, 2])
+        rates, zeros = np.geomspace(0.05, 0.35, 32), Linear.zeros(2)
+        return jaxgd.sweep(jaxgd.costs.least_squares, zeros, X, y, learning_rate=rates)
+
+    tune(chunk_steps=(2**20, 2**20))
+    whole = run()
+    tune(chunk_steps=(37, 37))  # which end between checks
+    chunked = run()
+    np.testing.assert_array_equal(chunked.steps, whole.steps)
+    np.testing.assert_array_equal(chunked.params.coef, whole.params.coef)
+    np.testing.assert_array_equal(chunked.history.cost, whole.history.cost)
