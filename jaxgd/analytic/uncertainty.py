@@ -55,9 +55,32 @@ def standard_errors(
             total, count = _sum_and_count(staged, params, data)
             variances *= 2 * total / (count - rank) if count > rank else np.inf
         else:
-            variances /= terms.averaged_over(staged, parameter_inputs(staged, params), params, data)
+            variances /= _rows_averaged(cost, params, data)
         # Infinity times the zero of an exact fit.
         return unflatten(np.sqrt(np.where(np.isnan(variances), np.inf, variances)), params)
+
+
+def _rows_averaged(cost: Callable[..., Any], params: Any, data: Any) -> float:
+    """The count that a mean divides by. A constant can equal it, but does not follow the rows."""
+
+    def count(data: Any) -> float:
+        staged = stage_plain_cost(cost, params, data)
+        return terms.averaged_over(staged, parameter_inputs(staged, params), params, data)
+
+    rows = count(data)
+    if rows < 3 or not any(leaf.shape[:1] == (rows,) for leaf in jax.tree.leaves(data)):
+        return rows
+    try:
+        fewer = count(jax.tree.map(lambda x: x[1:] if x.shape[:1] == (rows,) else x, data))
+    except (TypeError, ValueError):  # the cost holds arrays of that length itself
+        return rows
+    if fewer == 1:
+        raise ValueError(
+            f"The cost divides its sum by a constant that may stand for its {rows:,} rows, so it "
+            "is not clear whether it is a mean. Write a mean with jnp.mean, and a known sigma "
+            "inside the square, as in (r / sigma) ** 2."
+        )
+    return rows
 
 
 def _inverse_diagonal(gauss_newton: bool, cost: Staged, params: Any, data: Any) -> Any:

@@ -85,3 +85,13 @@ def test_a_softmax_with_every_class_free_has_no_errors(dtype):
 def test_bad_input_is_named(cost, of, words):
     with pytest.raises(ValueError, match=words):
         standard_errors(cost, 0.0, of=of)
+
+
+def test_a_variance_that_equals_the_row_count_is_not_taken_for_a_mean():
+    def errors(cost):
+        return standard_errors(cost, 0.0, np.zeros(100), of="likelihood")
+
+    with pytest.raises(ValueError, match="not clear whether it is a mean"):
+        errors(lambda m, y: jnp.sum((y - m) ** 2) / (2 * 10.0**2))
+    assert_allclose(errors(lambda m, y: jnp.sum(((y - m) / 10) ** 2) / 2), 1, 1e-5)
+    assert_allclose(errors(lambda m, y: jnp.sum((y - m) ** 2) / (2 * len(y))), 0.1, 1e-5)
