@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -31,11 +31,10 @@ from jaxgd.runtime.watchers.supervision import supervise
 from jaxgd.verdicts.diagnosis import raise_input_errors
 from jaxgd.verdicts.status import Status
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = inspect.signature(Options).parameters
 
 
-def takes_options(function: Function) -> Function:
+def takes_options[Function: Callable[..., Any]](function: Function) -> Function:
     """Puts the options in a function's signature and its help, in the place of `**options`."""
     signature = inspect.signature(function)
     *own, _ = signature.parameters.values()

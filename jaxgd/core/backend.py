@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jax.core import Tracer
 
 Array = Any  # of NumPy or of JAX
 Operator = Callable[[Array], Array]
-T = TypeVar("T")
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 SLOTS = "slots"  # the named axis over which a SIMD kernel runs its lanes
 
@@ -55,7 +53,7 @@ def is_traced(tree: Any) -> bool:
     return any(type(leaf) not in _HOST_TYPES and isinstance(leaf, Tracer) for leaf in leaves)
 
 
-def to_host(tree: T) -> T:
+def to_host[T](tree: T) -> T:
     """On a CPU, these are views. A tracer stays as it is."""
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Tracer) else np.asarray(leaf), tree)
 
@@ -73,7 +71,7 @@ def compiling_with(compiler: Callable[..., Any] | None) -> Iterator[None]:
         _compiler.reset(token)
 
 
-def compiled(function: Function, static: int = 0) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function, static: int = 0) -> Function:
     """Part of the caller's trace, or else a program of its own that returns NumPy arrays.
 
     So many of its first arguments are `static`.
@@ -103,13 +101,13 @@ def operator(make: Callable[[Any], Operator], argument: Any) -> Operator:
 _product = compiled(lambda make, argument, v: make(argument)(v), 1)
 
 
-def cond(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def cond[T](condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if isinstance(condition, jax.Array):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
 
-def while_loop(go_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+def while_loop[T](go_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
     if _has_jax(jax.tree.leaves(state)):
         return lax.while_loop(go_on, step, state)
     while go_on(state):
@@ -117,7 +115,7 @@ def while_loop(go_on: Callable[[T], Array], step: Callable[[T], T], state: T) ->
     return state
 
 
-def fori_loop(count: Any, step: Callable[[Any, T], T], state: T) -> T:
+def fori_loop[T](count: Any, step: Callable[[Any, T], T], state: T) -> T:
     if _has_jax(jax.tree.leaves((count, state))):
         return lax.fori_loop(0, count, step, state)
     return functools.reduce(lambda state, i: step(i, state), np.arange(count), state)
@@ -132,7 +130,7 @@ def map_each(function: Callable[..., Any], *trees: Any) -> Any:
     return jax.tree.map(lambda *parts: np.array(parts), *results)
 
 
-def select(condition: Array, new: T, old: T) -> T:
+def select[T](condition: Array, new: T, old: T) -> T:
     """Between two pytrees of the same shapes. A mask goes with the leading axes of their leaves."""
     if isinstance(condition, np.ndarray | np.bool_) and condition.all() == condition.any():
         return new if condition.all() else old

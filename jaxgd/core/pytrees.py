@@ -1,11 +1,9 @@
 """Immutable dataclasses that JAX can see into."""
 
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
-
-T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
@@ -14,5 +12,5 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, static))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False))

@@ -5,7 +5,7 @@ memory, with nothing to compile. JAX runs it on accelerators, on shards and unde
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax.core import Tracer
 
 from jaxgd.core.backend import Array, namespace
 
-T = TypeVar("T")
 EPS = float(np.finfo(np.float64).eps)
 
 
@@ -41,7 +40,7 @@ def stop_unless_finite(array: Array) -> None:
         raise FloatingPointError
 
 
-def otherwise(attempt: tuple[T, Array], fallback: Callable[[], T]) -> T:
+def otherwise[T](attempt: tuple[T, Array], fallback: Callable[[], T]) -> T:
     """The attempt's value if it says that it is good. Only if not does the fallback run."""
     value, good = attempt
     if isinstance(good, Tracer):

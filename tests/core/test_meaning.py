@@ -129,14 +129,9 @@ def test_a_change_of_random_number_generator_is_seen():
     assert not np.allclose(*answers[:2])
 
 
-@pytest.fixture
-def nnx():
-    if jax.__version_info__ >= (0, 11):
-        pytest.skip("Flax needs JAX 0.10, and is tested with it")
-    return pytest.importorskip("flax.nnx")
+def test_the_statistics_of_a_flax_model_are_not_trained():
+    from flax import nnx
 
-
-def test_the_statistics_of_a_flax_model_are_not_trained(nnx):
     X, y = regression()
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Linear(3, 1, rngs=rngs))

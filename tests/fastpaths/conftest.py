@@ -7,8 +7,6 @@ from jaxgd.fastpaths.gpu.paths import is_hopper
 
 @pytest.fixture
 def mosaic():
-    if jax.__version_info__ < (0, 11):
-        pytest.skip("the kernels need JAX 0.11")
 
 
 @pytest.fixture

@@ -3,14 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from jaxgd.core.tracing.graphs import count, shape
 from jaxgd.core.tracing.staging import Program
-
-Fact = TypeVar("Fact")
 
 PLAIN_CALLS = frozenset({"jit", "closed_call", "remat2", "checkpoint"})
 CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call"}
@@ -21,7 +19,7 @@ _CHOICES = frozenset({"max", "min", "clamp", "gt", "ge", "lt", "le"})
 _UNKNOWN_TRIPS = 30
 
 
-def propagate(
+def propagate[Fact](
     jaxpr: Jaxpr,
     inputs: Sequence[Fact],
     rule: Callable[[JaxprEqn, list[Fact]], Fact],

@@ -12,15 +12,13 @@ import itertools
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.core.linear import Linear
-
-Made = TypeVar("Made")
 
 _LIBRARIES = ("jax.", "optax.", "jaxgd.costs.", "math.")
 _BUILT_IN = (
@@ -35,7 +33,7 @@ class _OpaqueError(Exception):
     """The value may hold state that its recipe would not show."""
 
 
-def once(make: Callable[[], Made], code: Any, arguments: Any, params: Any) -> Made:
+def once[Made](make: Callable[[], Made], code: Any, arguments: Any, params: Any) -> Made:
     """`make()`, which traces the functions in `code` on `arguments`, or its earlier result.
 
     `params` is that part of the arguments whose containers the functions can see.

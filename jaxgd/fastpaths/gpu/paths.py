@@ -104,10 +104,9 @@ def _can_run(plan: Plan, device_of: DeviceOf) -> bool:
 
 
 def is_hopper(device: Any) -> bool:
-    """And in 32 bits, under a JAX that has what the kernels need."""
+    """And in 32 bits."""
     narrow = jax.dtypes.canonicalize_dtype(float) == np.float32
-    recent = jax.__version_info__ >= (0, 11)
-    return narrow and recent and getattr(device, "compute_capability", None) == "9.0"
+    return narrow and getattr(device, "compute_capability", None) == "9.0"
 
 
 def _if_it_lowers(plan: Plan) -> Plan | None:

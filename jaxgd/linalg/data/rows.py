@@ -8,7 +8,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,6 @@ from jaxgd.core.backend import Array, is_traced, namespace
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tuning import tuning
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Term = Callable[[Array, Array, Array | None], Any]  # of a block's X, y and weights (a column)
 
 # On a GPU, trying out kernels for each product takes five seconds, and cuBLAS is as fast.
@@ -158,7 +157,7 @@ def _add(a: Any, b: Any) -> Any:
     return jax.tree.map(operator.add, a, b)
 
 
-def dispatched(function: Function) -> Function:
+def dispatched[Function: Callable[..., Any]](function: Function) -> Function:
     """Runs `function` directly on NumPy arrays, and compiled on JAX arrays.
 
     On a mesh, each device sees its own rows and a copy of all else. Keyword-only parameters are
