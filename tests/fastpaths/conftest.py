@@ -6,17 +6,13 @@ from jaxgd.fastpaths.gpu.paths import is_hopper
 
 
 @pytest.fixture
-def mosaic():
-
-
-@pytest.fixture
 def hopper():
     if not is_hopper(jax.devices()[0]):
         pytest.skip("needs a Hopper GPU")
 
 
 @pytest.fixture
-def interpreted(mosaic, tune, monkeypatch):
+def interpreted(tune, monkeypatch):
     """Kernels run on a Hopper GPU if there is one, and otherwise in Pallas's interpreter."""
     if is_hopper(jax.devices()[0]):
         yield

@@ -34,7 +34,6 @@ def path(tune):
     return path
 
 
-@pytest.mark.usefixtures("mosaic")
 @pytest.mark.parametrize(
     ("n", "d", "lanes", "options", "expected"),
     [
@@ -69,7 +68,6 @@ def test_the_rest_is_left_to_xla(path, case):
     assert path(**{"n": 77, "d": 5, **case}) == "loop"
 
 
-@pytest.mark.usefixtures("mosaic")
 @pytest.mark.parametrize("corner", [1e9, np.inf, np.nan])
 def test_the_tensor_cores_get_no_column_that_they_would_blur(path, corner):
     assert path(5001, 9, 500, corner=corner, steps=9) == "loop"
