@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from jaxgd.checkpoint.folder import CheckpointWarning
     from jaxgd.comparison import Comparison, compare
     from jaxgd.core.linear import Linear
+    from jaxgd.problem.data.streams import stream
     from jaxgd.problem.each import each
-    from jaxgd.results.fit import ConvergenceError, Fit, Interrupted
+    from jaxgd.results.fit import ConvergenceError, Fit, Interrupted, RunError
     from jaxgd.results.history import History
+    from jaxgd.results.report import Report
     from jaxgd.results.sweep import Sweep
     from jaxgd.verdicts.status import Status
 
@@ -29,12 +31,15 @@ _HOMES = {
     "History": "results.history",
     "Interrupted": "results.fit",
     "Linear": "core.linear",
+    "Report": "results.report",
+    "RunError": "results.fit",
     "Status": "verdicts.status",
     "Sweep": "results.sweep",
     "compare": "comparison",
     "each": "problem.each",
     "load": "api.load",
     "minimize": "api.minimize",
+    "stream": "problem.data.streams",
     "sweep": "api.sweep",
 }
 

@@ -8,9 +8,11 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxgd.api.groups import Prepare, plan_groups
+from jaxgd.core.keys import keys_as_bits
 from jaxgd.loop.task import Plan
 from jaxgd.problem.call import Call
 from jaxgd.problem.optimizers import SECOND_ORDER
+from jaxgd.problem.options import Options
 from jaxgd.problem.settings.grid import Grid, classes, column_of, members
 from jaxgd.problem.settings.keywords import OWN, bind, takers
 from jaxgd.problem.start import Start
@@ -38,11 +40,29 @@ def continued(call: Call, fit: Fit) -> Call:
         options = dataclasses.replace(options, seed=fit.seed)
     if options.learning_rate is None and takes_rate(options.optimizer):
         options = dataclasses.replace(options, learning_rate=fit.settings.get("learning_rate"))
-    start = Start(fit.params, fit.state, _for_verdicts(fit.past))
+    start = Start(fit.params, fit.state, _for_verdicts(fit.past), keys_as_bits(fit.model_state))
     length = int(fit.past["steps"]) if "steps" in fit.past else None  # as its functions first got
     return dataclasses.replace(
         call, start=start, options=options, first_step=int(fit.steps), first_length=length
     )
+
+
+def without_first_model_state(start: Any, options: Options) -> Options:
+    """A run that is continued has its own."""
+    if options.model_state is None or not isinstance(start, Fit | Sweep):
+        return options
+    own = (start if isinstance(start, Fit) else start[0]).model_state
+    if own is not None and own is not options.model_state:
+        raise ValueError(
+            "The run to continue has its own model state: leave out model_state=. To replace that, "
+            "start afresh from its .params."
+        )
+    return options if own is None else dataclasses.replace(options, model_state=None)
+
+
+def first_step_of(start: Any) -> int:
+    is_result = isinstance(start, Fit | Sweep) and not isinstance(start.steps, Tracer)
+    return int(np.max(start.steps)) if is_result else 0
 
 
 def inherited(call: Call, grid: Grid, fit: Fit, given: Any) -> tuple[Grid, Prepare, Any]:
@@ -100,7 +120,7 @@ def plan_rest(call: Call, grid: Grid, earlier: Sweep) -> list[Plan]:
         call = continued(call, earlier[lanes[0]])
         if not rated and isinstance(call.options.learning_rate, float):  # "auto" gave each its own
             call = dataclasses.replace(call, swept={**old.settings, **call.swept})
-        start = Start(old.params, old.state, _for_verdicts(old.past), by_lane=True)
+        start = Start(old.params, old.state, _for_verdicts(old.past), old.model_state, by_lane=True)
         return dataclasses.replace(call, start=start)
 
     def past(name: str) -> np.ndarray:

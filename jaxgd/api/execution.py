@@ -11,21 +11,27 @@ import numpy as np
 from jaxgd.api import continuation
 from jaxgd.api.defaults import conventions_of, default_optimizer
 from jaxgd.api.planning import with_automatic_rates
-from jaxgd.core.checks.inputs import as_data, with_checked_keywords
+from jaxgd.core.backend import is_traced
+from jaxgd.core.checks.inputs import as_data, data_names, with_checked_keywords
 from jaxgd.core.precision import lenient
+from jaxgd.core.tracing.recipes import context
 from jaxgd.core.vectors import take
 from jaxgd.fastpaths import fastest
+from jaxgd.loop.ending.outcome import LARGE_FIELDS
 from jaxgd.loop.task import Plan
 from jaxgd.problem.call import Call
 from jaxgd.problem.columns import with_checked_columns
+from jaxgd.problem.data.streams import open_stream
 from jaxgd.problem.each import entries_in, example, of_lane
 from jaxgd.problem.options import Options
+from jaxgd.problem.rows import Mapped, has_files, map_files, mapped
 from jaxgd.problem.settings.grid import Grid
 from jaxgd.problem.settings.labels import encoded
 from jaxgd.results.fit import Interrupted
 from jaxgd.results.parts import Part
 from jaxgd.results.sweep import Sweep, result_of
 from jaxgd.runtime.hardware.devices import Layout, automatic, layout_of, processes_of
+from jaxgd.runtime.lockstep import in_lockstep
 from jaxgd.runtime.run import Run
 from jaxgd.runtime.watchers.supervision import supervise
 from jaxgd.verdicts.diagnosis import raise_input_errors
@@ -49,7 +55,7 @@ def takes_options[Function: Callable[..., Any]](function: Function) -> Function:
 def read_call(
     function: str, cost: Any, start: Any, data: Any, given: dict[str, Any], axes: Any = ()
 ) -> Call:
-    """`axes` are the names of a sweep's."""
+    """`axes` are a sweep's settings."""
     if unknown := given.keys() - _OPTIONS.keys():
         remedy = "Put an axis in over={...}, and bind" if function == "sweep" else "Bind"
         raise TypeError(
@@ -66,9 +72,16 @@ def read_call(
     start = with_checked_columns(start, cost, data, options)
     start = start if isinstance(start, Sweep) else automatic(start)
     cost = with_checked_keywords(cost)
+    options = continuation.without_first_model_state(start, options)
+    if source := open_stream(cost, data, options, continuation.first_step_of(start)):
+        return Call(cost, start, source.batch, options, stream=source, conventions=conventions)
+    sizes = dict(axes).get("batch_size", [options.batch_size])
+    if conventions.maps_files and all(sizes) and not is_traced(context()):
+        data = tuple(map(mapped, data, data_names(cost, len(data))))
     data = automatic(as_data(cost, data))
-    all_data = data if entries_in(data) else ()
-    return Call(cost, start, example(data), options, all_data, conventions=conventions)
+    all_data = data if entries_in(data) or has_files(data) else ()
+    own = map_files(lambda file: file.like, example(data))
+    return Call(cost, start, own, options, all_data, conventions=conventions)
 
 
 def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool) -> Any:
@@ -80,7 +93,7 @@ def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool)
         return layout_of((plan.task, plan.start), lanes, devices, options.checkpoint is not None)
 
     def kept(part: Part) -> Part:
-        dropped = {} if keep else {"params": None, "state": None, "past": {}}
+        dropped = {} if keep else dict.fromkeys(LARGE_FIELDS) | {"past": {}}
         return part._replace(outcome=dataclasses.replace(part.outcome, **dropped))
 
     def finish(plan: Plan, part: Part) -> Part:
@@ -89,7 +102,9 @@ def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool)
         return kept(part._replace(history=history))
 
     def about() -> dict[str, Any]:
-        data = {f"data[{i}]": argument for i, argument in enumerate(call.all_data or call.data)}
+        arguments = map_files(Mapped.digest, call.all_data or call.data)
+        data = {f"data[{i}]": argument for i, argument in enumerate(arguments)}
+        data = {"stream": data} if call.stream else data
         if not grid.shape:
             return {"function": "minimize", **data}
         # Lanes that a continued sweep leaves alone are in no plan, so its costs stand for them.
@@ -100,10 +115,17 @@ def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool)
     plans = [fastest(plan, lambda p: layout(p).device((p.task, p.start))) for plan in plans]
     plans = [*map(with_automatic_rates, plans)]
     ended = continuation.left_alone(plans, earlier) if isinstance(earlier, Sweep) else []
-    run = Run(plans, [*map(layout, plans)], grid, finish, [*map(kept, ended)])
-    processes = processes_of(devices) if grid.shape else run.layouts[0].processes
-    with lenient():
+    layouts = [*map(layout, plans)]
+    processes = processes_of(devices) if grid.shape else layouts[0].processes
+    with in_lockstep(call, plans, grid, processes) as lockstep, lenient():
+        run = Run(plans, layouts, grid, finish, [*map(kept, ended)], lockstep)
         finished, parts = supervise(run, call, processes, about), run.parts()
+        if lockstep and (fault := lockstep.fault):
+            fault.result = result_of(parts, grid)
+            fault.add_note(
+                "This exception's .result holds the work so far, to read or to continue."
+            )
+            raise fault
         if not finished:
             raise Interrupted(result_of(parts, grid)) if parts else KeyboardInterrupt
         return result_of(parts, grid), plans
@@ -116,5 +138,9 @@ def _check_input(plan: Plan, part: Part) -> None:
         row = int(np.searchsorted(plan.lanes, part.lanes[suspect.argmax()]))
         settings = take(plan.inputs.settings, row)
         call = plan.call
-        call = dataclasses.replace(call, data=of_lane(call.all_data or call.data, settings))
-        raise_input_errors(call, plan.start.of_lanes(row).single(settings), settings)
+        data = map_files(lambda file: file.file, of_lane(call.all_data or call.data, settings))
+        params, in_blocks = (
+            plan.start.of_lanes(row).single(settings),
+            plan.task.objective.piece_values,
+        )
+        raise_input_errors(dataclasses.replace(call, data=data), params, settings, bool(in_blocks))

@@ -93,7 +93,8 @@ def axes_of(role: str, call: Call, grid: Grid) -> tuple[str, ...]:
     marked = {
         entries.axis for entries in entries_in(call.start if role == "start" else call.all_data)
     }
-    return tuple(name for name in grid.settings if name in marked or role in takers(name, call))
+    roles = {role, "model_state"} if role == "start" else {role}
+    return tuple(name for name in grid.settings if name in marked or roles & {*takers(name, call)})
 
 
 def cost_axes(call: Call, grid: Grid) -> tuple[str, ...]:

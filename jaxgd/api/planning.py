@@ -22,7 +22,8 @@ from jaxgd.problem import data as kinds_of_data
 from jaxgd.problem.call import Call
 from jaxgd.problem.constraints import Box, refuse_start_outside
 from jaxgd.problem.data.base import Inputs
-from jaxgd.problem.functions import stage_objective
+from jaxgd.problem.each import example
+from jaxgd.problem.functions import cost_named, stage_objective, with_observers
 from jaxgd.problem.objective import BoundCost
 from jaxgd.problem.settings.keywords import with_run_size
 from jaxgd.problem.start import Start, start_and_settings
@@ -40,26 +41,28 @@ def plan(call: Call, lanes: np.ndarray) -> Plan:
     method = solvers.choose(call)
     start, settings = start_and_settings(call, method.rate)
     (data, inputs), like = kinds_of_data.choose(call, settings), start.like
-    if (noisy := data.is_sampled or call.takes("key")) and not options.fixed_length:
+    noisy = data.is_sampled or call.takes("key") or call.drifts or start.model_state is not None
+    if noisy and not options.fixed_length:
         raise ValueError(
-            "With minibatches or a cost that takes `key`, each step sees another cost, so "
-            "convergence cannot be judged. Pass steps= or epochs=."
+            "With minibatches or a cost that takes `key`, `step` or `model_state`, each step sees "
+            "another cost, so convergence cannot be judged. Pass steps= or epochs=."
         )
-    whole = call.data if call.all_data else data.whole(take(inputs.index, 0))
-    batch = data.step_shapes() if data.is_sampled else None
-    objective = stage_objective(call, like, whole, settings, batch)
+    whole = example(call.all_data) if call.all_data else data.whole(take(inputs.index, 0))
+    batch = data.example_batch() if data.is_sampled else None
+    objective = stage_objective(call, start, settings, whole, batch)
     if options.is_second_order:
         objective = dataclasses.replace(objective, cost=without_roots(objective.cost))
     if isinstance(objective.project, Box) and not isinstance(start.params, Staged):
         refuse_start_outside(objective.project, start.params)
-    cost = cost_to_stage_on(objective, data, inputs)
+    cost = cost_to_stage_on(objective, data, inputs, cost_named(call, start))
     solver, name = method.stage(like, cost), method.name(like, cost)
+    objective = with_observers(objective, call, start, settings, solver.state_shapes)
     criteria = _criteria(call, objective.on_all(whole, settings), like, method, noisy)
     if solver.is_second_order:
         criteria = dataclasses.replace(criteria, compensated=False, stall_steps=_STALL_STEPS[1])
     if noisy and solver.skips_non_finite:
         criteria = dataclasses.replace(criteria, skips_bad_batches=True)
-    has_metrics = bool(objective.record or objective.cost.result[1])
+    has_metrics = bool(objective.record or objective.metrics)
     schedule = schedule_of(call, call.first_step + length, has_metrics, solver.is_second_order)
     limits = tuning().block_operations, tuning().parallel_certificate_values
     unbatched = tuning().unbatched_operations, tuning().unbatched_reuse
@@ -79,6 +82,7 @@ def _criteria(call: Call, cost: BoundCost, like: Any, method: Method, noisy: boo
         eps=cost.eps(like),
         compensated=tol is not None and tol < 1e6 * cost.eps(like),
         noisy=noisy,
+        drifts=call.drifts,
         adaptive=adaptive,
         stall_steps=_STALL_STEPS[0],
         has_exact_limit=plain and not obstacle(function.program, parameter_inputs(function, like)),
@@ -116,5 +120,8 @@ def with_automatic_rates(plan: Plan) -> Plan:
 
 @jax.jit
 def _sharpness(task: Task, start: Start, inputs: Inputs) -> jax.Array:
-    starts = start.spread(inputs.settings)[0]
-    return jax.lax.map(lambda lane: task.cost(lane[0]).sharpness(lane[1]), (inputs, starts))
+    def one(lane: Any) -> jax.Array:
+        own, (params, _, model_state, _) = lane
+        return task.cost(own, 0, model_state).sharpness(params)
+
+    return jax.lax.map(one, (inputs, start.spread(inputs.settings)))

@@ -10,6 +10,7 @@ from jaxgd.api import continuation
 from jaxgd.api.execution import execute, read_call, takes_options
 from jaxgd.api.groups import axes_of, cost_axes, plan_groups
 from jaxgd.core.precision import accurate_products
+from jaxgd.problem.data.streams import refuse_iterators
 from jaxgd.problem.each import read_each
 from jaxgd.problem.settings import grid as grids
 from jaxgd.problem.settings.keywords import OWN
@@ -50,12 +51,14 @@ def sweep(
             have been sharded or put on one device: then the sweep runs where they are.
 
     Raises:
+        RunError: The stream or the callback failed. Its `result` holds the work so far.
         Interrupted: Ctrl-C was pressed. Its `result` holds the lanes that had begun.
     """
     many = isinstance(learning_rate, Iterable) and not isinstance(learning_rate, str)
     many = many and getattr(learning_rate, "ndim", 1) > 0
     options = options if many else {**options, "learning_rate": learning_rate}
     options = {name: value for name, value in options.items() if value is not None}
+    refuse_iterators(data)
     start, data, each = read_each(cost, start, data)
     if taken := each.keys() & OWN:
         raise ValueError(f"{taken.pop()} is one of jaxgd's own axes: give each another name.")

@@ -18,10 +18,11 @@ _LARGEST_INTEGER = 2**24  # that is traced: float32 holds it, and sums of it fit
 def _readers(plan: Plan) -> list[tuple[Staged, Any, Any]]:
     """Each staged function, zeros for its arguments before the settings, and the names of those."""
     objective, like, every = plan.task.objective, plan.start.like, plan.inputs.settings
-    readers = [(objective.cost, (like, plan.call.data), every)]
+    readers = [(objective.step_cost, (like, plan.call.data), every)]
     readers += [(f, like, objective.observed) for f in (objective.score, objective.record) if f]
     readers += [(*reader, every) for reader in plan.task.solver.readers(like)]
-    readers += [(plan.start.params, (), dict(plan.start.needs))]
+    starts = plan.start.params, plan.start.model_state
+    readers += [(f, (), dict(plan.start.needs)) for f in starts if isinstance(f, Staged)]
     return [(f, jax.tree.map(lambda _: 0, before), names) for f, before, names in readers]
 
 
@@ -53,6 +54,6 @@ def is_traceable(name: str, column: np.ndarray, call: Call) -> bool:
         return name == "seed" or (name in ("learning_rate", "l1") and column.dtype.kind == "f")
     if column.dtype.kind in "iu":  # which in a start or an optimizer is mostly a size
         small = -_LARGEST_INTEGER < column.min() < column.max() < _LARGEST_INTEGER
-        sizes = {"start", "optimizer"} & {*takers(name, call)}
+        sizes = {"start", "model_state", "optimizer"} & {*takers(name, call)}
         return call.conventions.traces_integers and small and not sizes
     return column.dtype.kind == "f" and survives_narrowing(column)

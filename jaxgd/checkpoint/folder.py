@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgd.checkpoint import format_1, format_2
+from jaxgd.checkpoint import format_1, format_2, format_3
 from jaxgd.checkpoint.records import Record
 from jaxgd.core.extras import require
 
-FORMAT = 3
+FORMAT = 4
 _WHOLE = re.compile(r"jaxgd-checkpoint-(\d{6,})")
 _PARTIAL = re.compile(_WHOLE.pattern + r"\.orbax-checkpoint-tmp(-\d+)?")
 _ANY = re.compile(_WHOLE.pattern + r"(\..*)?")
@@ -146,7 +146,7 @@ class Folder:
         if _checksum(about["record"], arrays) != about["checksum"]:
             raise ValueError("its checksum does not match")
         record = _with_arrays(about["record"], arrays)
-        for migration in (format_1, format_2)[about["format"] - 1 :]:
+        for migration in (format_1, format_2, format_3)[about["format"] - 1 :]:
             record = migration.upgraded(record)
         return Stored(path, record, about["checksum"], about["format"])
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxgd.checkpoint.records import Record, of_tree
 from jaxgd.core.vectors import shapes
 from jaxgd.loop.task import Plan
-from jaxgd.problem.functions import stage_objective, stage_user_cost
+from jaxgd.problem.functions import stage_objective, stage_user_cost, with_observers
 
 _RENAMED = [  # the paths in the loop's state, by how they begin
     (r"\[0\]", ".lanes"),
@@ -99,13 +99,14 @@ def functions(plan: Plan) -> Record:
     data, batch = shapes(call.data), None
     if task.data.is_sampled:
         settings, batch = settings | {"stream": plan.inputs.index}, task.data.step_shapes()
-    objective = stage_objective(call, like, data, settings, batch)
+    objective = stage_objective(call, plan.start, settings, data, batch)
+    objective = with_observers(objective, call, plan.start, settings, None)
     cost = objective.on_batch(batch or data, shapes(settings, drop=1), np.int32(0))
     method: Any = plan.method
     solver = method._replace(to_minimum=None).stage(like, cost)
     return {
         "start": plan.start.params,
-        "cost": stage_user_cost(call, like, data, own),
+        "cost": stage_user_cost(call, plan.start, own, data),
         **{name: getattr(objective, name) for name in ("project", "score", "record")},
         "optimizer": _Optimizer(solver.first, solver.update),
         "history": (task.schedule.recorded, task.schedule.every_step),

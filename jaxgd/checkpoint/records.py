@@ -3,11 +3,12 @@
 import collections
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jaxgd.core.keys import KeyBits
 from jaxgd.core.linear import Linear
 from jaxgd.loop.ending.outcome import Outcome
 from jaxgd.problem.settings import labels
@@ -73,6 +74,8 @@ def of_tree(tree: Any) -> Any:
         return {"kind": type(tree).__name__, **node}
     if type(tree) is Linear:
         return {"kind": "linear", "columns": tree.columns, **node}
+    if type(tree) is KeyBits:
+        return {"kind": "key", "impl": tree.impl, **node}
     if type(tree) is dict and all(type(key) in (str, int) for key in tree):
         return {"kind": "dict", "keys": sorted(tree), **node}
     fields = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
@@ -80,10 +83,13 @@ def of_tree(tree: Any) -> Any:
     return {"kind": "class", **origin, "fields": fields, **node}
 
 
-def as_tree(node: Any) -> Any:
+def as_tree(node: Any, restored: Callable[[Record], Any] = lambda _: None) -> Any:
+    """`restored` may give a node of a class that the folder cannot make."""
     if not isinstance(node, dict):
         return node
-    items = [as_tree(item) for item in node["items"]]
+    if node["kind"] == "class" and (own := restored(node)) is not None:
+        return own
+    items = [as_tree(item, restored) for item in node["items"]]
     match node["kind"]:
         case "list":
             return items
@@ -91,12 +97,14 @@ def as_tree(node: Any) -> Any:
             return tuple(items)
         case "dict":
             return dict(zip(node["keys"], items, strict=True))
+        case "key":
+            return KeyBits(items[0], node["impl"])
         case "linear":
             return Linear(items[0], items[1], node["columns"] and tuple(node["columns"]))
-    return tuple.__new__(_named_tuple(node), items)
+    return tuple.__new__(named_tuple(node), items)
 
 
-def _named_tuple(node: Record) -> Any:
+def named_tuple(node: Record) -> Any:
     """The class itself if it is a named tuple that is imported, as optax's are, or a stand-in.
 
     A folder can thus neither import a module nor call a constructor.

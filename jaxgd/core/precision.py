@@ -46,6 +46,14 @@ def narrow(array: np.ndarray, name: str) -> np.ndarray:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype or not array.size:
         return array.astype(dtype, copy=False).view()  # JAX remembers conversions by identity
+    narrowed = cast(array, dtype, name)
+    if array.ndim and dtype.kind != "c":
+        _refuse_blurred_columns(array.reshape(len(array), -1), name)
+    return narrowed
+
+
+def cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """Raises if a value overflows."""
     with np.errstate(over="raise", invalid="ignore"):
         try:
             narrowed = array.astype(dtype)
@@ -56,8 +64,6 @@ def narrow(array: np.ndarray, name: str) -> np.ndarray:
             f"{name} has values as large as {np.nanmax(np.abs(array)):.3g}, which do not fit in "
             f"{dtype}. Subtract an offset or rescale, or {_FLOAT64}."
         )
-    if array.ndim and dtype.kind != "c":
-        _refuse_blurred_columns(array.reshape(len(array), -1), name)
     return narrowed
 
 

@@ -45,6 +45,13 @@ class Tuning:
     shrink_steps: int = 5000  # in a shorter run, each step must save that much more
     unbatched_lanes: int = 8  # a batch this small is slower than its lanes one after another
 
+    # Data that are not on the device all at once.
+    whole_values: int = 2**25  # a cost on all the rows that makes more is computed in pieces,
+    piece_values: int = 2**21  # which each make this many
+    mapped_bytes: int = 2**22  # a smaller memory map is loaded whole
+    block_bytes: int = 2**22  # of a memory map, read at a time
+    window_seconds: float = 0.05  # after which a stream's batches go to the device, however few
+
     # Threads.
     cores: int | None = None  # by default, those that the process may use
     thread_operations: float = 2e8  # in a batch's whole run, which then outweigh the host's share
@@ -108,6 +115,8 @@ ACCELERATOR: dict[str, Any] = {
     "certify_in_loop": True,
     "parallel_certificate_values": 2**28,
     "copied_bytes": 0,
+    "whole_values": 2**28,
+    "piece_values": 2**25,
     "simd_bytes": 0,
     "shrink_operations": 2e8,
     "unbatched_lanes": 0,

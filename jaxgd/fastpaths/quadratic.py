@@ -70,7 +70,11 @@ def choose(plan: Plan, device_of: DeviceOf) -> Plan | None:
 @lenient()
 def _reduced(plan: Plan, lane: int) -> Any:
     cost, start = plan.task.cost(take(plan.inputs, lane)), plan.start.of_lanes(lane)
-    params = jax.jit(Start.single)(start, cost.settings) if start.needs else start.params
+    params = (
+        jax.jit(Start.single)(start, cost.settings)
+        if isinstance(start.params, Staged)
+        else start.params
+    )
     try:
         reduction = reduce(cost.function, params, cost.data, cost.settings, cost.step)
     except NoMinimumError:

@@ -42,9 +42,11 @@ def advance(task: Task, state: State, until: Any, fewest: Any, reach: Any = None
 
     def stop(state: State) -> State:
         lanes, cursor, clock = state
-        seen = lanes.current.params, lanes.inputs, lanes.monitor
+        now = lanes.current
+        named = task.objective.for_observers(now.step, now.state, now.model_state)
+        seen = now.params, named, lanes.inputs, lanes.monitor
         measured = measure(task, seen, cursor, clock.step)
-        measured = measured._replace(progress=task.solver.progress(lanes.current.state))
+        measured = measured._replace(progress=task.solver.progress(now.state))
         return after_stop(task.schedule, task.criteria, state, measured, task.skips_cost)
 
     return while_loop(unfinished, segment, state)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgd.core.backend import Array, any_lane, compiled, select, with_column, xp
@@ -10,6 +11,7 @@ from jaxgd.loop.schedule import Schedule
 from jaxgd.loop.state import Best, Clock, Lanes, State
 from jaxgd.loop.task import Task
 from jaxgd.problem.data.base import Inputs
+from jaxgd.problem.objective import Named, without_state
 from jaxgd.solvers.base import Progress
 from jaxgd.verdicts.stall import probe_rate
 from jaxgd.verdicts.status import CANDIDATE, RUNNING, Criteria, Status
@@ -24,16 +26,17 @@ class Measurement(NamedTuple):
 
 
 @compiled
-def measure(task: Task, lanes: tuple[Any, Inputs, Any], cursor: Any, step: Array) -> Measurement:
-    """`lanes` are their parameters, inputs and monitor."""
+def measure(task: Task, lanes: tuple[Any, ...], cursor: Any, step: Array) -> Measurement:
+    """`lanes` are their parameters, named values, inputs and monitor."""
     objective = task.objective
 
-    def one(params: Any, lane: Inputs, monitor: Any) -> Measurement:
-        cost = task.cost_at(lane, cursor, step)
+    def one(params: Any, named: Named, lane: Inputs, monitor: Any) -> Measurement:
+        cost = task.cost_at(lane, cursor, step, named.model_state)
         (value, gradient, metrics), score, slope = cost.evaluate(params), None, None
-        metrics = metrics | (objective.observe(objective.record, params, lane.settings) or {})
+        records = objective.observe(objective.record, params, lane.settings, named)
+        metrics = without_state(metrics) | (records or {})
         if task.criteria.patience is not None:
-            score = objective.observe(objective.score, params, lane.settings)
+            score = objective.observe(objective.score, params, lane.settings, named)
         if monitor is not None:
             w, gradient = flatten(params), flatten(gradient)
             rate = probe_rate(monitor.curvature_with(w, gradient))
@@ -79,6 +82,8 @@ def judge(criteria: Criteria, lanes: Lanes, measured: Measurement, step: Any, la
     size, trend = tree_norm(now.params, 1), now.trend
     skipped = (now.step == step) & criteria.skips_bad_batches
     broken = ~((xp.isfinite(now.cost) | skipped) & xp.isfinite(size))
+    for leaf in jax.tree.leaves(now.model_state):  # infinity may be meant, as in a running minimum
+        broken |= (leaf != leaf).reshape(len(leaf), -1).any(-1)
     fallback = xp.where(last, Status.COMPLETED, xp.full_like(lanes.status, RUNNING))
     candidate = np.False_
 
@@ -94,14 +99,15 @@ def judge(criteria: Criteria, lanes: Lanes, measured: Measurement, step: Any, la
             monitor = monitor._replace(curvature=curvature)
         candidate = (possible & monitor.is_worth_a_certificate(step)) | stalled | last
     if best is not None:
-        improved = Best(measured.score, now.params, now.state, now.step)
+        improved = Best(measured.score, now.params, now.state, now.step, now.model_state)
         best = select(measured.score < best.score, improved, best)
         fallback = xp.where(step - best.step >= criteria.patience, Status.COMPLETED, fallback)
 
     moved = now.step > lanes.checked.step
     overflowed = moved & trend.overflowed(now.cost, size, criteria.noisy)
     status = xp.where(candidate, CANDIDATE, fallback)
-    status = xp.where(trend.diverging(size > 2 * lanes.first_norm), Status.DIVERGED, status)
+    if not criteria.drifts:
+        status = xp.where(trend.diverging(size > 2 * lanes.first_norm), Status.DIVERGED, status)
     status = xp.where(broken, xp.where(overflowed, Status.DIVERGED, Status.NON_FINITE), status)
     # Parameters that one step has made NaN had a NaN gradient: keep those that show it.
     kept = select(~xp.isfinite(size) & (now.step == lanes.checked.step + 1), lanes.checked, now)

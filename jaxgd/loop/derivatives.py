@@ -27,6 +27,7 @@ from jaxgd.loop.state import begin, first_iterate
 from jaxgd.loop.stepping import descend
 from jaxgd.loop.task import Plan, Task
 from jaxgd.problem.data.base import Inputs
+from jaxgd.problem.objective import Named
 from jaxgd.problem.start import Start
 from jaxgd.verdicts.stall import probe_rate
 from jaxgd.verdicts.status import healthy
@@ -38,8 +39,10 @@ def run_traced(plan: Plan) -> tuple[Outcome, dict[str, Any], dict[str, Any]]:
     length = 0 if task.criteria.converges else plan.last_step - plan.first_step
     outcome, history, final, _ = _run(length, task, plan.start, plan.inputs, plan.ends)
     # Evaluated out here, the cost and the score get their derivatives from the parameters'.
-    cost = task.cost(lane, outcome.steps).value(outcome.params)
-    score = task.objective.observe(task.objective.score, outcome.params, lane.settings)
+    cost = task.cost(lane, outcome.steps, outcome.model_state).value(outcome.params)
+    step = outcome.steps if outcome.best_step is None else outcome.best_step
+    named = Named(step, outcome.state, outcome.model_state)
+    score = task.objective.observe(task.objective.score, outcome.params, lane.settings, named)
     return dataclasses.replace(outcome, cost=cost, score=score), history, final
 
 
@@ -85,8 +88,7 @@ def _run_jvp(length: int, inputs: Any, tangents: Any) -> Any:
         known = {"params": _implicit(along, inputs, outcome.params, curvature)}
     else:
         end = outcome.steps if outcome.best_step is None else outcome.best_step
-        params, state = along(functools.partial(_unrolled, length, end))
-        known = {"params": params, "state": state}
+        known = along(functools.partial(_unrolled, length, end))
     known["settings"] = along(lambda *given: {n: given[2].settings[n][0] for n in outcome.settings})
 
     # What has no derivative here gets NaN, which is seen, and not zero, which is believed.
@@ -104,7 +106,7 @@ def _tangent(primal: Any, make: Callable[[], Any]) -> Any:
 
 def _unrolled(length: int, end: Any, task: Task, start: Start, inputs: Inputs, ends: Any) -> Any:
     """The same steps in √N segments, each redone on the way back, so memory grows as √N."""
-    (params, state, _), lane = take((start.spread(inputs.settings), inputs), 0)
+    (*begun, _), lane = take((start.spread(inputs.settings), inputs), 0)
     segment = math.isqrt(length) + 1
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
@@ -118,9 +120,9 @@ def _unrolled(length: int, end: Any, task: Task, start: Start, inputs: Inputs, e
         return lax.scan(step, carry, numbers)
 
     numbers = np.arange(segment * -(-length // segment), dtype=np.int32).reshape(-1, segment)
-    carry = first_iterate(task, params, state, lane), task.data.cursor(*ends[0])
+    carry = first_iterate(task, lane, *begun), task.data.cursor(*ends[0])
     (last, _), _ = lax.scan(steps, carry, ends[0][0] + numbers)
-    return last.params, last.state
+    return {"params": last.params, "state": last.state, "model_state": last.model_state}
 
 
 def _implicit(along: Callable[..., Any], inputs: Any, params: Any, curvature: Any) -> Any:

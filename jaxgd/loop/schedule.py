@@ -3,6 +3,7 @@
 Both depend on the step alone, so a run does not change with how it is chunked or batched.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -46,6 +47,14 @@ class Schedule:
 
 
 def schedule_of(call: Call, last: int, has_metrics: bool, second_order: bool) -> Schedule:
+    schedule = _schedule(call, last, has_metrics, second_order)
+    if call.options.callback is None or not schedule.every_step:
+        return schedule
+    # The history keeps the same steps, but the loop stops at each.
+    return dataclasses.replace(schedule, every_step=False)
+
+
+def _schedule(call: Call, last: int, has_metrics: bool, second_order: bool) -> Schedule:
     options, first = call.options, call.first_step
     if last > MOST_STEPS:
         raise ValueError(f"A run is limited to {MOST_STEPS:,} steps, not {last:,}.")

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.core.backend import Array, across_slots, namespace, xp
-from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.vectors import each_lane, flatten, map_rows, tree_norm
 from jaxgd.loop.task import Task, over_lanes
 from jaxgd.problem.data.base import Inputs
@@ -27,6 +26,12 @@ class Iterate(NamedTuple):
     step: Any = None
     cost: Any = None  # the last that was computed
     trend: Any = None
+    model_state: Any = None
+
+    @property
+    def bare(self) -> "Iterate":
+        """Without what only the verdicts read."""
+        return self._replace(step=None, cost=None, trend=None)
 
     def with_cost(self, cost: Array, step: Array) -> "Iterate":
         cost = xp.where(self.step == step, cost, self.cost)
@@ -40,6 +45,7 @@ class Best(NamedTuple):
     params: Any
     state: Any
     step: Array
+    model_state: Any
 
 
 class Lanes(NamedTuple):
@@ -88,7 +94,7 @@ def begin(task: Task, start: Start, inputs: Inputs, position: Any) -> State:
     step, objective, criteria = position[0], task.objective, task.criteria
     shared, own = (None, start) if start.by_lane else (start, None)
     first, past, value, nearby = over_lanes(_first_values, (task, shared), (own, inputs))
-    norm, (cost, metrics) = tree_norm(first.params, 1), objective.cost.result
+    norm, cost, metrics = tree_norm(first.params, 1), objective.cost.result[0], objective.metrics
     full = functools.partial(namespace(step).full, inputs.lanes)
 
     value = full(np.nan if value is None else value, jnp.promote_types(cost.dtype, "f"))
@@ -100,7 +106,8 @@ def begin(task: Task, start: Start, inputs: Inputs, position: Any) -> State:
     monitor = nearby and Monitor.first(past.get("origin", nearby[0]), steps, *nearby[1:])
     best = None
     if objective.score is not None and criteria.patience is not None:
-        best = Best(full(np.inf, objective.score.result.dtype), first.params, first.state, steps)
+        unseen = full(np.inf, objective.score.result.dtype)
+        best = Best(unseen, first.params, first.state, steps, first.model_state)
     entries = {**metrics, **(objective.record.result if objective.record else {}), "cost": cost}
     zeros, slots = namespace(step).zeros, (inputs.lanes, len(task.schedule.recorded))
     history = {name: zeros(slots + entry.shape, entry.dtype) for name, entry in entries.items()}
@@ -110,7 +117,7 @@ def begin(task: Task, start: Start, inputs: Inputs, position: Any) -> State:
     return State(lanes, task.data.cursor(*position), clock)
 
 
-def first_iterate(task: Task, params: Any, state: Any, lane: Inputs) -> Iterate:
+def first_iterate(task: Task, lane: Inputs, params: Any, state: Any, model_state: Any) -> Iterate:
     """Of one lane. `state` is None, unless the run continues another."""
     if state is None:
         params = params if task.objective.project is None else task.objective.project(params)
@@ -118,17 +125,18 @@ def first_iterate(task: Task, params: Any, state: Any, lane: Inputs) -> Iterate:
         state = task.solver.init(params, lane.settings)
         state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), state)
     zeros = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.promote_types(w.dtype, "f")), params)
-    return Iterate(params, state, zeros if task.criteria.compensated else None)
+    compensation = zeros if task.criteria.compensated else None
+    return Iterate(params, state, compensation, model_state=model_state)
 
 
 def _first_values(shared: Any, own: Any) -> Any:
     task, start, inputs = shared[0], shared[1] or own[0], own[1]
 
     def one(begun: Any, lane: Inputs) -> Any:
-        params, state, past = begun
-        first, value, nearby = first_iterate(task, params, state, lane), None, None
+        *begun, past = begun
+        first, value, nearby = first_iterate(task, lane, *begun), None, None
         if task.criteria.noisy:  # one batch's cost says little of another's
-            value = task.comparable_cost(first.params, lane)
+            value = task.comparable_cost(first.params, first.model_state, lane)
             value = jnp.nan_to_num(value, nan=jnp.inf, posinf=jnp.inf)
         if task.criteria.converges:
             # A second point gives a curvature, so that a start at the minimum is seen at once.
@@ -138,5 +146,5 @@ def _first_values(shared: Any, own: Any) -> Any:
 
     starts = start.spread(inputs.settings), inputs
     if task.criteria.noisy and inputs.lanes > 1:  # then each takes a pass over all the data
-        return map_rows(lambda pair: one(*pair), starts, effort(task.objective.cost.program).values)
+        return map_rows(lambda pair: one(*pair), starts, task.objective.values)
     return each_lane(one, *starts)

@@ -25,8 +25,11 @@ def descend(
     task: Task, now: Iterate, lane: Inputs, cursor: Any, step: Array, with_value: bool = True
 ) -> tuple[Iterate, Array]:
     """The next iterate, and the cost at this one if it is wanted."""
-    cost = task.cost_at(lane, cursor, step, with_value)
-    change, state, value, rate, params = task.solver.step(cost, now.params, now.state)
+    cost = task.cost_at(lane, cursor, step, now.model_state, with_value)
+    change, state, value, rate, params, model_state = task.solver.step(cost, now.params, now.state)
+    if task.criteria.skips_bad_batches and model_state is not None:
+        model_state = select(jnp.isfinite(value), model_state, now.model_state)
+    now = now._replace(model_state=model_state)
     if params is not None:
         return now._replace(params=params, state=state), value
     if now.compensation is None:
@@ -61,7 +64,7 @@ def take_steps(task: Task, lanes: Lanes, cursor: Any, clock: Clock, *ends: Any) 
     if task.skips_cost and (traced or step >= clock.costs_until):
         end = xp.minimum(limit - _block(task, lanes.inputs) + 1, until)
         end = xp.where(step < clock.costs_until, step, end)
-        step, bare, _ = _steps(task, shared, Iterate(*current[:3]), None, step, end)
+        step, bare, _ = _steps(task, shared, current.bare, None, step, end)
         taken = current.step + step - clock.step
         current = bare._replace(step=taken, cost=current.cost, trend=current.trend)
     if traced or step < min(limit, until):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.core.backend import compiled, compiling_with, is_traced
+from jaxgd.core.backend import compiled, compiling_with, is_traced, xp
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tracing.jaxprs import calls_out, effort
 from jaxgd.core.tracing.staging import Staged
@@ -17,7 +17,7 @@ from jaxgd.core.vectors import shapes
 from jaxgd.loop.schedule import Schedule
 from jaxgd.problem.call import Call
 from jaxgd.problem.data.base import Data, Inputs
-from jaxgd.problem.objective import BoundCost, Objective
+from jaxgd.problem.objective import BoundCost, Named, Objective
 from jaxgd.problem.start import Start
 from jaxgd.solvers.base import Method, Solver
 from jaxgd.verdicts.status import Criteria
@@ -88,7 +88,7 @@ class Task:
     @property
     def is_heavy(self) -> bool:
         """Whether XLA steps its lanes sooner one after another than vmapped."""
-        shared = jax.tree.leaves((self.data.step_shapes(), self.objective.cost.constants))
+        shared = jax.tree.leaves((self.data.step_shapes(), self.objective.step_cost.constants))
         fewest, reuse = self.unbatched
         least = max(fewest, reuse * sum(leaf.size for leaf in shared))
         return self.kernel is None and self.operations >= least
@@ -99,7 +99,7 @@ class Task:
         values = effort(self.objective.step_cost.program).values
         if self.on_host:
             return 0  # each thread works in memory of its own
-        if self.kernel is None or self.criteria.converges or self.objective.cost.result[1]:
+        if self.kernel is None or self.criteria.converges or self.objective.step_cost.result[1]:
             return values  # the certificate and the metrics are XLA's
         return self.kernel.values(values)
 
@@ -113,7 +113,8 @@ class Task:
     @property
     def jaxprs(self) -> list[Any]:
         """Of the user's functions."""
-        leaves = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Staged))
+        own = dataclasses.replace(self.objective, cost=self.objective.step_cost), self.solver
+        leaves = jax.tree.leaves(own, is_leaf=lambda node: isinstance(node, Staged))
         return [leaf.program.jaxpr for leaf in leaves if isinstance(leaf, Staged)]
 
     @property
@@ -126,26 +127,34 @@ class Task:
         limits = self.criteria.tol, self.schedule.last, np.int32(self.criteria.stall_steps)
         return self.objective, self.data, *limits
 
-    def cost(self, lane: Inputs, step: Any = 0) -> BoundCost:
+    def cost(self, lane: Inputs, step: Any = 0, model_state: Any = None) -> BoundCost:
         """On all the rows."""
-        return self.objective.on_all(self.data.whole(lane.index), lane.settings, step)
+        whole, named = self.data.whole(lane.index), self._named(step, model_state)
+        return self.objective.on_all(whole, lane.settings, step, named)
 
-    def cost_at(self, lane: Inputs, cursor: Any, step: Any, with_value: bool = True) -> BoundCost:
+    def cost_at(
+        self, lane: Inputs, cursor: Any, step: Any, model_state: Any, with_value: bool = True
+    ) -> BoundCost:
         """As this step sees it."""
         fused = self.kernel and self.kernel.fused(self.objective.step_cost, with_value)
-        batch = self.data.at(lane.index, cursor, step)
-        return self.objective.on_batch(batch, lane.settings, step, fused)
+        batch, named = self.data.at(lane.index, cursor, step), self._named(step, model_state)
+        return self.objective.on_batch(batch, lane.settings, step, named, fused)
 
-    def comparable_cost(self, params: Any, lane: Inputs) -> jax.Array:
-        """The cost on the same rows and with the same key, whenever it is asked for."""
+    def comparable_cost(self, params: Any, model_state: Any, lane: Inputs) -> jax.Array:
+        """The cost on the same rows, with the same key and `step`, whenever it is asked for."""
         last = self.schedule.last
         if not (self.data.is_sampled and self.criteria.skips_bad_batches):
-            return self.cost(lane, last).value(params)
+            return self.cost(lane, last, model_state).value(params)
+        rest = lane.settings, last, self._named(last, model_state)
         costs = self.data.map_batches(
-            lambda batch: self.objective.on_batch(batch, lane.settings, last).value(params),
-            lane.index,
+            lambda batch: self.objective.on_batch(batch, *rest).value(params), lane.index
         )
         return jnp.mean(costs, where=jnp.isfinite(costs))
+
+    def _named(self, step: Any, model_state: Any) -> Named:
+        """In the steps that try a run's stability after its end, `step` stays at the last."""
+        held = xp.minimum(step, self.schedule.last) if self.objective.takes_step else None
+        return Named(held, None, model_state)
 
 
 def over_lanes(function: Callable[[Any, Any], Any], shared: tuple[Any, Any], own: Any) -> Any:
@@ -158,8 +167,11 @@ def over_lanes(function: Callable[[Any, Any], Any], shared: tuple[Any, Any], own
 _called = compiled(lambda function, *args: function(*args), 1)
 
 
-def cost_to_stage_on(objective: Objective, data: Data, inputs: Inputs) -> BoundCost:
-    return objective.on_batch(data.step_shapes(), shapes(inputs.settings, drop=1), np.int32(0))
+def cost_to_stage_on(
+    objective: Objective, data: Data, inputs: Inputs, named: Named | None = None
+) -> BoundCost:
+    settings = shapes(inputs.settings, drop=1)
+    return objective.on_batch(data.step_shapes(), settings, np.int32(0), named)
 
 
 @dataclass(frozen=True)
@@ -201,6 +213,11 @@ class Plan:
     @property
     def ends(self) -> tuple[Any, Any]:
         return self.position(self.first_step), self.position(self.last_step)
+
+    def ending_at(self, step: int) -> "Plan":
+        """As if its budget had ended there."""
+        schedule = dataclasses.replace(self.task.schedule, last=np.int32(step))
+        return dataclasses.replace(self, task=dataclasses.replace(self.task, schedule=schedule))
 
     def on_path(self, name: str, **parts: Any) -> "Plan":
         """With a fast path, which replaces these parts of the task."""

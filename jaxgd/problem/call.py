@@ -17,15 +17,17 @@ class Conventions(NamedTuple):
 
     chooses_solver: bool = True
     traces_integers: bool = True
+    maps_files: bool = True  # or else a memory map is loaded whole
 
 
 @dataclass(frozen=True)
 class Call:
     cost: Callable[..., Any]
     start: Any  # a pytree, a function from a key to one, or a Start
-    data: tuple[Any, ...]  # one lane's
+    data: tuple[Any, ...]  # one lane's; of a memory map, only the shape
     options: Options
-    all_data: tuple[Any, ...] = ()  # if lanes have their own: with `Entries` for those arrays
+    all_data: tuple[Any, ...] = ()  # if some arrays are `Entries` or `Mapped`
+    stream: Any = None  # its `Source`, whose first batch is `data`
     each_axes: tuple[str, ...] = ()
     conventions: Conventions = dataclasses.field(default_factory=Conventions)
     swept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a vector for each name
@@ -48,6 +50,37 @@ class Call:
     def takes(self, keyword: str) -> bool:
         """Whether the cost leaves `keyword` for jaxgd to fill."""
         return keyword in self._unfilled
+
+    def asks(self, role: str, name: str) -> bool:
+        """Whether the function in this role leaves `name` for jaxgd to fill, with no default."""
+        function, taken = self.functions.get(role, (None, 0))
+        parameter = function and open_keywords(function, taken).get(name)
+        required = parameter is not None and parameter.default is parameter.empty
+        return required and name not in self.route(role)
+
+    @property
+    def drifts(self) -> bool:
+        """Whether the cost may grow from step to step by design."""
+        return self.stream is not None or self.asks("cost", "step")
+
+    @functools.cached_property
+    def functions(self) -> dict[str, tuple[Callable[..., Any], int]]:
+        """Each function by its role, with the number of arguments that it gets by position."""
+        options = self.options
+        starts = {"start": self.start, "model_state": options.model_state}
+        found = {
+            "cost": (self.cost, 1 + len(self.data)),
+            **{role: (f, 1) for role, f in starts.items() if is_start_function(f)},
+            "optimizer": (options.optimizer, 0),
+            "score": (options.score, 1),
+            **{record_role(name): (f, 1) for name, f in (options.record or {}).items()},
+        }
+        return {role: pair for role, pair in found.items() if callable(pair[0])}
+
+    @property
+    def observers(self) -> list[str]:
+        """The roles of the score and the records."""
+        return ["score", *map(record_role, self.options.record or ())]
 
     @functools.cached_property
     def _unfilled(self) -> set[str]:

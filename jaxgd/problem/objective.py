@@ -1,8 +1,9 @@
 """What is minimised: the staged cost, with its constraints, its score and its records."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxgd.core.backend import Array, Operator
 from jaxgd.core.checks.inputs import parameter_inputs
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tracing import terms
+from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.tracing.staging import Staged
 from jaxgd.core.vectors import coarsest_eps, flatten, is_complex, real_dtype, unflatten
 from jaxgd.linalg.operators.hessians import extreme_eigenvalues, hessian_operator
@@ -22,7 +24,22 @@ from jaxgd.problem.each import of_lane
 Settings = dict[str, Array]
 """A lane's scalars, by the user's names: its swept floats, its learning rate and its seed."""
 
+NEXT_STATE = "model state"
+"""Where a staged cost returns that, among its metrics."""
+
 _UNBOUNDED = -np.inf, np.inf
+
+
+class Named(NamedTuple):
+    """What the user's functions can ask for by name. It is None if none of them does."""
+
+    step: Any = None
+    opt_state: Any = None
+    model_state: Any = None
+
+
+def without_state(aux: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in aux.items() if name != NEXT_STATE}
 
 
 @pytree
@@ -34,9 +51,10 @@ class BoundCost:
     data: Any
     project: Staged | Box | None
     l1: Any
-    step: Any
+    step: Any  # from which its key is derived
     # A kernel's stand-in for `function`, which is good for one derivative.
     fused: Callable[..., Any] | None = static(default=None)
+    named: Named = dataclasses.field(default_factory=Named)
 
     @property
     def constrained(self) -> bool:
@@ -45,7 +63,7 @@ class BoundCost:
     @property
     def arguments(self) -> tuple[Any, ...]:
         """Those of `function`, after the parameters."""
-        return self.data, self.settings, jnp.int32(self.step)
+        return self.data, self.settings, jnp.int32(self.step), self.named
 
     def is_separable(self, like: Any) -> bool:
         """Whether each real parameter has constraints of its own, as with bounds and `l1`."""
@@ -98,7 +116,7 @@ class BoundCost:
     def weighted(self, like: Any) -> tuple[Callable[..., Any], Any] | None:
         """`f(weights, params)`, with a weight on each row's term, and the weights' shape."""
         found = terms.weighted(self.function, parameter_inputs(self.function, like))
-        rest = self.data, self.settings, self.step
+        rest = self.data, self.settings, self.step, self.named
         return found and (lambda *args: found[0](*args, *rest)[0], found[1])
 
     def prox(self, params: Any, rate: Any) -> Any:
@@ -162,26 +180,58 @@ class BoundCost:
 
 @pytree
 class Objective:
-    cost: Staged  # (params, data, settings, step) -> (value, metrics), on all the rows
+    cost: Staged  # (params, data, settings, step, named) -> (value, metrics), on all the rows
     batch_cost: Staged | None  # the same, on a minibatch
     project: Staged | Box | None  # params -> the nearest feasible params
     l1: Any  # a weight for each leaf, which settings["l1"] multiplies
-    score: Staged | None  # (params, observed settings) -> scalar
-    record: Staged | None  # (params, observed settings) -> {name: value}
-    observed: tuple[str, ...] = static()
+    takes_step: bool = static()  # the user's cost does
+    piece_values: int = static()  # if `cost` loops over the rows: how many numbers a piece makes
+    score: Staged | None = None  # (params, observed settings, named) -> scalar
+    record: Staged | None = None  # the same -> {name: value}
+    observed: tuple[str, ...] = static(default=())
+    observed_names: frozenset[str] = static(default=frozenset())  # of the fields of `Named`
 
     @property
     def step_cost(self) -> Staged:
         return self.batch_cost or self.cost
 
-    def on_all(self, data: Any, settings: Settings, step: Any = 0) -> BoundCost:
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The shapes of a step's."""
+        return without_state(self.step_cost.result[1])
+
+    @property
+    def values(self) -> int:
+        """Roughly how many numbers `cost` keeps in memory."""
+        return self.piece_values or effort(self.cost.program).values
+
+    def on_all(self, data: Any, settings: Settings, step: Any = 0, named: Any = None) -> BoundCost:
         step = np.int32(step) if isinstance(step, int) else step
-        return BoundCost(settings, self.cost, of_lane(data, settings), self.project, self.l1, step)
+        return self._bound(self.cost, data, settings, step, named)
 
-    def on_batch(self, batch: Any, settings: Settings, step: Any, fused: Any = None) -> BoundCost:
-        batch = of_lane(batch, settings)
-        return BoundCost(settings, self.step_cost, batch, self.project, self.l1, step, fused)
+    def on_batch(
+        self, batch: Any, settings: Settings, step: Any, named: Any = None, fused: Any = None
+    ) -> BoundCost:
+        return self._bound(self.step_cost, batch, settings, step, named, fused)
 
-    def observe(self, function: Staged | None, params: Any, settings: Settings) -> Any:
+    def for_observers(self, step: Any, opt_state: Any, model_state: Any) -> Named:
+        """Without what the score and the records do not read. The cost needs the model state."""
+        named = Named(step, opt_state, model_state)
+        return named._replace(**dict.fromkeys({"step", "opt_state"} - self.observed_names))
+
+    def observe(self, function: Any, params: Any, settings: Settings, named: Named) -> Any:
         """The score or the records, if there are any."""
-        return function and function(params, {name: settings[name] for name in self.observed})
+        own = {name: settings[name] for name in self.observed}
+        return function and function(params, own, self.for_observers(*named))
+
+    def _bound(
+        self,
+        function: Staged,
+        data: Any,
+        settings: Settings,
+        step: Any,
+        named: Named | None,
+        fused: Any = None,
+    ) -> BoundCost:
+        data, named = of_lane(data, settings), named or Named()
+        return BoundCost(settings, function, data, self.project, self.l1, step, fused, named)

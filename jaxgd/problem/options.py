@@ -35,10 +35,15 @@ class Options:
     batch_size: Step on this many rows, cut from one shuffled epoch after another.
     replace: Draw each batch independently, with replacement.
     seed: Drives a start function, the batches and `key`. By default 0.
+    model_state: What a model keeps beside its parameters, such as the statistics of batch
+        normalisation: a pytree, or a function from a key to one. The cost takes `model_state`, and
+        returns `(cost, model_state)`, or with `has_aux` `(cost, (model_state, metrics))`.
     has_aux: The cost returns `(cost, metrics)`, and the history keeps the metrics.
     record: Functions of the parameters, by name, whose values the history keeps.
     history: The steps that the history keeps. True is every step at first, and then ever
         fewer. False is none.
+    callback: Gets a `Report` for each step that the history keeps, while the run goes on. It
+        ends the run by returning True.
     score: A function of the parameters that is lower for better ones, as a validation loss is.
     patience: Stop once `score` has not improved for this many steps, and return the best
         parameters seen.
@@ -62,9 +67,11 @@ class Options:
     batch_size: int | None = None
     replace: bool = False
     seed: Any = None
+    model_state: Any = None
     has_aux: bool = False
     record: Mapping[str, Callable[[Any], Any]] | None = None
     history: bool | Iterable[int] = True
+    callback: Callable[[Any], Any] | None = None
     score: Callable[[Any], Any] | None = None
     patience: int | None = None
     bounds: tuple[Any, Any] | None = None
@@ -102,6 +109,7 @@ class Options:
             raise TypeError(
                 "history is True, False, or the steps to keep, as in range(0, 1001, 50)."
             )
+        _check_callback(self.callback, self.history)
         _check_bounds(self.bounds, self.project)
         _check_interval(self.checkpoint, self.checkpoint_every)
 
@@ -120,6 +128,16 @@ class Options:
         usual = _DEFAULT_SECOND_ORDER_STEPS if self.is_second_order else _DEFAULT_MAX_STEPS
         given = self.steps, self.epochs, self.max_steps, usual
         return int(next(length for length in given if length is not None))
+
+
+def _check_callback(callback: Any, history: Any) -> None:
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback is a function of one report, not {callback!r:.60}.")
+    if callback is not None and history is False:
+        raise ValueError(
+            "callback runs at the steps that the history keeps, and this run keeps none. Name "
+            "them, as in history=range(0, 1001, 50)."
+        )
 
 
 def _check_bounds(bounds: Any, project: Any) -> None:

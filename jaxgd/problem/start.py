@@ -1,6 +1,8 @@
 """Where the lanes begin: at given parameters, at a function's, or where another run ended."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import field
 from typing import Any
 
@@ -9,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from jaxgd.core.backend import to_host
 from jaxgd.core.checks.inputs import as_params
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.tracing.staging import Staged, stage
 from jaxgd.core.vectors import each_lane, real_dtype, shapes, take
-from jaxgd.problem.call import Call, is_start_function, pick
+from jaxgd.problem.call import Call, pick
+from jaxgd.problem.model_state import as_model_state
 from jaxgd.problem.objective import Settings
 from jaxgd.problem.options import check_numbers, check_seeds
 
@@ -23,6 +27,7 @@ class Start:
     params: Any  # a pytree, or a Staged function of a lane's settings
     state: Any = None  # the solver's, when a run continues
     past: Any = field(default_factory=dict)  # what verdicts need of that run, as in `Outcome`
+    model_state: Any = None  # as `params`, with keys as their bits
     by_lane: bool = static(default=False)  # leaves have a lane axis
     # The names and dtypes of the settings that a function takes.
     needs: tuple[tuple[str, Any], ...] = static(default=())
@@ -30,26 +35,41 @@ class Start:
     @functools.cached_property
     def like(self) -> Any:
         """The shapes and dtypes of one lane's parameters."""
-        made = isinstance(self.params, Staged)
-        return shapes(self.params.result if made else self.params, drop=self.by_lane)
+        return self._shapes(self.params)
+
+    @functools.cached_property
+    def model_state_like(self) -> Any:
+        return self._shapes(self.model_state)
 
     def of_lanes(self, lanes: Any) -> "Start":
         return take(self, lanes) if self.by_lane else self
 
     def single(self, settings: Settings) -> Any:
         """The parameters of one lane, for a start that has no lane axis."""
-        if not isinstance(self.params, Staged):
-            return self.params
-        return self.params({name: settings[name].astype(dtype) for name, dtype in self.needs})
+        return self._made(self.params, settings)
 
-    def spread(self, settings: Settings) -> tuple[Any, Any, Any]:
-        """The parameters, the solver's state and the past, with a lane axis."""
-        if isinstance(self.params, Staged):
-            return each_lane(self.single, settings), None, {}
-        own, lanes = (self.params, self.state, self.past), len(settings["seed"])
-        if self.by_lane:
-            return own
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (lanes, *leaf.shape)), own)
+    def single_model_state(self, settings: Settings) -> Any:
+        return self._made(self.model_state, settings)
+
+    def spread(self, settings: Settings) -> tuple[Any, Any, Any, Any]:
+        """The parameters, the solver's state, the model state and the past, with a lane axis."""
+        lanes = len(settings["seed"])
+
+        def spread(part: Any) -> Any:
+            if isinstance(part, Staged):
+                return each_lane(functools.partial(self._made, part), settings)
+            return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (lanes, *leaf.shape)), part)
+
+        parts: Any = self.params, self.state, self.model_state, self.past
+        return parts if self.by_lane else tuple(map(spread, parts))  # pyright: ignore
+
+    def _shapes(self, part: Any) -> Any:
+        return shapes(part.result if isinstance(part, Staged) else part, drop=self.by_lane)
+
+    def _made(self, part: Any, settings: Settings) -> Any:
+        if not isinstance(part, Staged):
+            return part
+        return part({name: settings[name].astype(dtype) for name, dtype in self.needs})
 
 
 def start_and_settings(call: Call, rate: Any) -> tuple[Start, Settings]:
@@ -74,17 +94,45 @@ def start_and_settings(call: Call, rate: Any) -> tuple[Start, Settings]:
         columns = {n: column(v, whole if n in integers else dtype) for n, v in floats.items()}
         return {"seed": column(seed, np.uint32), **columns}
 
-    if isinstance(call.start, Start):
-        start = call.start
-    elif is_start_function(call.start):
-
-        def make(own: Any) -> Any:
-            key = jax.random.key(own["seed"])
-            return as_params(call.start(key, **pick(call.route("start"), own)))
-
-        own = shapes(settings(jax.dtypes.canonicalize_dtype(float)), drop=1)
-        own = {name: own[name] for name in ("seed", *call.route("start").values())}
-        start = Start(stage(make, own), needs=tuple((name, own[name].dtype) for name in own))
-    else:
-        start = Start(as_params(call.start))
+    start = _start(call, functools.partial(settings, jax.dtypes.canonicalize_dtype(float)))
+    _check_model_state(call, start)
     return start, settings(real_dtype(start.like))
+
+
+def _start(call: Call, settings: Callable[[], Settings]) -> Start:
+    own, roles = {}, call.functions.keys() & {"start", "model_state"}
+    if roles:
+        routed = (name for role in sorted(roles) for name in call.route(role).values())
+        every = shapes(settings(), drop=1)
+        own = {name: every[name] for name in ("seed", *routed)}
+
+    def read(role: str, given: Any, convert: Callable[[Any], Any]) -> Any:
+        def make(own: Settings) -> Any:
+            return convert(given(jax.random.key(own["seed"]), **pick(call.route(role), own)))
+
+        return stage(make, own) if role in roles else convert(given)
+
+    needs, start = tuple((name, own[name].dtype) for name in own), call.start
+    if not isinstance(start, Start):
+        start = Start(read("start", start, as_params), needs=needs)
+    if call.options.model_state is None:
+        return start
+    model_state = read("model_state", call.options.model_state, as_model_state)
+    if start.by_lane:
+        shared = Start(None, model_state=model_state, needs=needs)
+        model_state, needs = to_host(shared.spread(settings())[2]), ()
+    return dataclasses.replace(start, model_state=model_state, needs=needs)
+
+
+def _check_model_state(call: Call, start: Start) -> None:
+    if start.model_state is not None and not call.asks("cost", "model_state"):
+        raise TypeError(
+            "The run has a model state, so the cost needs a parameter `model_state` after the "
+            "data, with no default, and must return (cost, model_state)."
+        )
+    takers = [role for role in ("cost", *call.observers) if call.asks(role, "model_state")]
+    if start.model_state is None and takers:
+        raise TypeError(
+            f"The {takers[0]} takes model_state, and the run has none: pass its first value as "
+            "model_state=."
+        )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxgd.core.display import html_record
+from jaxgd.core.keys import bits_as_keys
 from jaxgd.core.linear import brief
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.loop.ending.outcome import Outcome
@@ -58,6 +59,7 @@ def fit_of(outcome: Outcome, axes: dict[str, Any], *rest: Any) -> Fit:
     plain = {"status": Status(outcome.status), "steps": int(outcome.steps), "settings": settings}
     best_step = None if outcome.best_step is None else int(outcome.best_step)
     plain |= {"seed": int(outcome.seed), "best_step": best_step}
+    plain["model_state"] = bits_as_keys(outcome.model_state)
     return Fit(*(vars(outcome) | plain).values(), *rest)
 
 
@@ -67,6 +69,18 @@ class ConvergenceError(RuntimeError):
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class RunError(RuntimeError):
+    """A run's stream or callback failed. `result` holds the work so far, which can be continued."""
+
+    result: Any = None
+
+    @classmethod
+    def of(cls, culprit: str, cause: Exception) -> "RunError":
+        error = cls(f"{culprit} raised {cause!r:.200}.")
+        error.__cause__ = cause
+        return error
 
 
 class Interrupted(KeyboardInterrupt):

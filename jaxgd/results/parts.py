@@ -56,27 +56,27 @@ def stacked(trees: Sequence[Any], lanes: Sequence[np.ndarray]) -> Any:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves)[order], *trees)
 
 
-def merged_history(parts: Sequence[Part]) -> History:
-    """Over all the steps that any part kept, with NaN where a lane has no entry."""
-    if len(parts) == 1:
-        return parts[0].history
-    step = np.unique(np.concatenate([part.history.step for part in parts]))
-    lanes = sum(len(part.lanes) for part in parts)
+def merged_history(histories: Sequence[History], lanes: Sequence[np.ndarray]) -> History:
+    """Over all the steps that any kept, with NaN where a lane has no entry."""
+    if len(histories) == 1:
+        return histories[0]
+    step = np.unique(np.concatenate([history.step for history in histories]))
+    count, pairs = sum(map(len, lanes)), [*zip(histories, lanes, strict=True)]
 
     def merged(name: str) -> np.ndarray:
-        having = [p for p in parts if name == "cost" or name in p.history.metrics]
-        columns = [part.history[name] for part in having]
+        having = [pair for pair in pairs if name == "cost" or name in pair[0].metrics]
+        columns = [history[name] for history, _ in having]
         # A metric whose shape depends on the group is padded to the largest.
         entry = np.max([column.shape[2:] for column in columns], axis=0).astype(int)
-        whole = np.full((lanes, len(step), *entry), np.nan, np.result_type("f", *columns))
-        for part, column in zip(having, columns, strict=True):
-            where = np.ix_(part.lanes, np.searchsorted(step, part.history.step))
+        whole = np.full((count, len(step), *entry), np.nan, np.result_type("f", *columns))
+        for (history, own), column in zip(having, columns, strict=True):
+            where = np.ix_(own, np.searchsorted(step, history.step))
             whole[(*where, *map(slice, column.shape[2:]))] = column
         return whole
 
-    names = dict.fromkeys(name for part in parts for name in part.history.metrics)
-    final = {name: np.full(lanes, np.nan) for part in parts for name in part.history.final}
-    for part in parts:
-        for name, column in part.history.final.items():
-            final[name][part.lanes] = column
+    names = dict.fromkeys(name for history in histories for name in history.metrics)
+    final = {name: np.full(count, np.nan) for history in histories for name in history.final}
+    for history, own in pairs:
+        for name, column in history.final.items():
+            final[name][own] = column
     return History(step, merged("cost"), {name: merged(name) for name in names}, final)

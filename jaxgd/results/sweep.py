@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxgd.core.display import frame, html_table
+from jaxgd.core.keys import bits_as_keys
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.vectors import take
-from jaxgd.loop.ending.outcome import Outcome
+from jaxgd.loop.ending.outcome import LARGE_FIELDS, Outcome
 from jaxgd.problem.settings.grid import Grid, plain
 from jaxgd.problem.settings.labels import table_labels
 from jaxgd.results import ranking
@@ -87,11 +88,18 @@ class Sweep:
 
     @property
     def params(self) -> Any:
+        return self._stacked("params", "parameters")
+
+    @property
+    def model_state(self) -> Any:
+        return bits_as_keys(self._stacked("model_state", "model states"))
+
+    def _stacked(self, name: str, noun: str) -> Any:
         if self._outcomes[0].params is None:
-            raise ValueError('This sweep kept no parameters: run it with keep="all".')
-        if len({structure(outcome.params) for outcome in self._outcomes}) > 1:
-            raise ValueError("The lanes' parameters differ in shape: read each as runs[i].params.")
-        return self.column(lambda outcome: outcome.params)
+            raise ValueError(f'This sweep kept no {noun}: run it with keep="all".')
+        if len({structure(getattr(outcome, name)) for outcome in self._outcomes}) > 1:
+            raise ValueError(f"The lanes' {noun} differ in shape: read each as runs[i].{name}.")
+        return self.column(operator.attrgetter(name))
 
     @property
     def best(self) -> Fit:
@@ -134,13 +142,13 @@ class Sweep:
         if not -len(self) <= operator.index(lane) < len(self):
             raise IndexError(f"There is no lane {lane}: the sweep has {len(self)}.")
         one = take(self._outcomes[self.stack[lane]], self._row[lane])
-        params, state = jax.device_put((one.params, one.state))
+        large = jax.device_put({name: getattr(one, name) for name in LARGE_FIELDS})
         axes = {name: plain(self.settings[name][lane]) for name in self._names}
         ordered = (name for name in self._names if name not in ("seed", *self._each_axes))
         edges = tuple(name for name in ordered if _on_edge(self.settings[name], lane))
         history = self.history.of_lanes(lane)
         history = history.at((history.step == one.steps) | ~np.isnan(history.cost))
-        one = dataclasses.replace(one, params=params, state=state)
+        one = dataclasses.replace(one, **large)
         stack = self.stack[lane]
         return fit_of(one, axes, history, self._paths[stack], self._solvers[stack], edges)
 
@@ -219,7 +227,7 @@ def result_of(parts: Sequence[Part], grid: Grid) -> Fit | Sweep:
     """A grid of no dimensions is that of `minimize`."""
     if not grid.shape:
         _, outcome, history, *names = parts[0]
-        arrays = {name: getattr(outcome, name) for name in ("params", "state", "cost", "score")}
+        arrays = {name: getattr(outcome, name) for name in (*LARGE_FIELDS, "cost", "score")}
         outcome = take(dataclasses.replace(outcome, **dict.fromkeys(arrays)), 0)
         on_device = isinstance(jax.tree.leaves(arrays["params"])[0], jax.Array)
         arrays = _only_lane(arrays) if on_device else jax.device_put(take(arrays, 0))
@@ -235,7 +243,8 @@ def result_of(parts: Sequence[Part], grid: Grid) -> Fit | Sweep:
         own = np.sort(np.concatenate([part.lanes for part in some]))
         stack[own], row[own] = i, np.arange(len(own))
         outcomes.append(stacked([part.outcome for part in some], [part.lanes for part in some]))
-    arrays = _frozen((settings, merged_history(parts), tuple(outcomes), stack, row))
+    history = merged_history([part.history for part in parts], [part.lanes for part in parts])
+    arrays = _frozen((settings, history, tuple(outcomes), stack, row))
     names = zip(*((some[0].path, some[0].solver) for some in alike), strict=True)
     about: Any = shape, *names, *grid[2:], tuple(settings)
     return Sweep(*arrays, *about)

@@ -17,6 +17,8 @@ from jaxgd.runtime.hardware.processes import fetch
 from jaxgd.runtime.lanes import pruning
 from jaxgd.runtime.lanes.pool import Pool
 from jaxgd.runtime.lanes.sizes import cut, pool_size
+from jaxgd.runtime.lockstep import Lockstep
+from jaxgd.verdicts.status import Status
 
 
 @dataclasses.dataclass
@@ -28,6 +30,7 @@ class Run:
     grid: Grid
     finish: Callable[[Plan, Part], Part]  # the caller's last word on some lanes
     ended: list[Part]
+    lockstep: Lockstep | None = None  # or else the pools run one after another
     pools: list[Pool] = dataclasses.field(default_factory=list)  # of the other lanes
     rung: int = 0  # of pruning
 
@@ -37,36 +40,63 @@ class Run:
         for i, plan in enumerate(self.plans):
             left = np.flatnonzero(~taken[plan.lanes])
             self.pools += [self.pool(i, rows) for rows in cut(left, self.sizes[i])]
-        done = np.zeros(len(self.pools))
+        count = len(self.pools)
+        for pool in self._chunks():
+            done = count - len(self.pools) + sum(pool.share_done for pool in self.pools)
+            step = max((batch.step for batch in pool.live), default=0)
+            number = count - len(self.pools) + self.pools.index(pool) + 1
+            part = f" in part {number} of {count}" * (count > 1 and not self.lockstep)
+            yield done / count, f"step {step:,}{part}"
 
-        def advance(i: int, pool: Pool, share: float) -> Iterator[tuple[float, str]]:
-            for _ in pool.run(step_at(share, pool.plan.first_step, pool.plan.last_step)):
-                done[i], step = pool.share_done, max((b.step for b in pool.live), default=0)
-                part = f" in part {i + 1} of {len(done)}" * (len(done) > 1)
-                yield done.mean(), f"step {step:,}{part}"
+    @property
+    def is_finished(self) -> bool:
+        """Once the iteration has ended. A callback or a stream can end it early."""
+        return not self.lockstep or self.lockstep.goes_on
 
-        for share in self.plans[0].call.pauses[self.rung :] if self.pools else ():
-            standings = np.zeros(self.grid.lanes), np.zeros(self.grid.lanes, bool)
-            for i, pool in enumerate(self.pools):
-                yield from advance(i, pool, share)
-                pruning.note_standings(pool, *standings)
-                if len(self.pools) > 1:
-                    pool.offload()
-            self.rung += 1
-            setting = ranking.setting_numbers(self.grid)
-            pruning.prune(self.pools, self.rung, setting, *standings)
-        for i in range(len(done)):
-            yield from advance(i, self.pools[0], 1)
-            self.ended.append(self._part(self.pools[0], halt=False, evaluate=True))
-            del self.pools[0]
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self.lockstep and self.lockstep.stopped)
 
     def parts(self, evaluate: bool = True) -> list[Part]:
         """The result if the run stopped here. A sweep's pools that have not begun are left out."""
         if not self.pools:
             return self.ended
-        ended, single = self._mask(self.ended), not self.grid.shape
-        going = [p for p in self.pools if (p.begun or single) and not ended[p.lanes[0]]]
-        return [*self.ended, *(self._part(pool, True, evaluate) for pool in going)]
+        ended, every = self._mask(self.ended), not self.grid.shape or not self.is_finished
+        going = [p for p in self.pools if (p.begun or every) and not ended[p.lanes[0]]]
+        halt = Status.COMPLETED if self.is_stopped else Status.MAX_STEPS
+        return [*self.ended, *(self._part(pool, halt, evaluate) for pool in going)]
+
+    def _chunks(self) -> Iterator[Pool]:
+        for share in self.plans[0].call.pauses[self.rung :] if self.pools else ():
+            standings = np.zeros(self.grid.lanes), np.zeros(self.grid.lanes, bool)
+            yield from self._advance(share, functools.partial(self._note, standings))
+            if not self.is_finished:
+                return
+            self.rung += 1
+            setting = ranking.setting_numbers(self.grid)
+            pruning.prune(self.pools, self.rung, setting, *standings)
+        yield from self._advance(1, self._end)
+
+    def _advance(self, share: float, arrived: Callable[[Pool], None]) -> Iterator[Pool]:
+        """Takes each pool through this share of its steps, and then tells `arrived`."""
+        goals = {p: step_at(share, p.plan.first_step, p.plan.last_step) for p in self.pools}
+        if self.lockstep:
+            yield from self.lockstep.run(goals, arrived)
+        while goals and not self.lockstep:
+            pool = next(iter(goals))
+            yield from (pool for _ in pool.run(goals.pop(pool)))
+            arrived(pool)
+
+    def _note(self, standings: tuple[np.ndarray, np.ndarray], pool: Pool) -> None:
+        if self.lockstep:
+            self.lockstep.show_recent(pool)
+        pruning.note_standings(pool, *standings)
+        if len(self.pools) > 1:
+            pool.offload()
+
+    def _end(self, pool: Pool) -> None:
+        self.ended.append(self._part(pool, halt=None, evaluate=True))
+        self.pools.remove(pool)
 
     def pool(self, group: int, rows: np.ndarray) -> Pool:
         return Pool(self.plans[group], self.layouts[group], group, rows, self.sizes[group])
@@ -85,10 +115,13 @@ class Run:
             mask[each.lanes] = True
         return mask
 
-    def _part(self, pool: Pool, halt: bool, evaluate: bool) -> Part:
+    def _part(self, pool: Pool, halt: Status | None, evaluate: bool) -> Part:
         pool.begin()
-        lanes, real = pool.gathered(halt), np.searchsorted(pool.rows, pool.rows[-1]) + 1
-        outcome, final = pool.conclude(lanes, np.arange(real), evaluate)
+        lanes, real = pool.gathered(halt), pool.real
+        if self.lockstep and evaluate:
+            self.lockstep.show_recent(pool)
+        last = pool.step if halt == Status.COMPLETED else None
+        outcome, final = pool.conclude(lanes, np.arange(real), evaluate, last)
         if self.grid.shape or pool.layout.mesh is not None:  # or else it stays on its device
             outcome = fetch(outcome)
         buffers = take(fetch(lanes.history), slice(real))

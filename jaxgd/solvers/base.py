@@ -12,6 +12,7 @@ class Update(NamedTuple):
     value: Any  # the cost before the change
     rate: Any  # of the proximal step that follows it
     params: Any = None  # in place of those two: the next parameters, which are feasible
+    model_state: Any = None  # as the cost returned it
 
 
 class Progress(NamedTuple):

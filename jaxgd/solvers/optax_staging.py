@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import optax
 
+from jaxgd.core.keys import is_key
 from jaxgd.core.precision import lenient
 from jaxgd.core.pytrees import pytree
 from jaxgd.core.tracing.jaxprs import effort, equations, propagate
 from jaxgd.core.tracing.staging import Program, Staged, stage
 from jaxgd.core.vectors import coarsest_eps, flatten, norm, shapes, unflatten
-from jaxgd.problem.objective import BoundCost, Settings
+from jaxgd.problem.objective import NEXT_STATE, BoundCost, Settings
 from jaxgd.solvers.base import Solver, Update
 from jaxgd.solvers.optax_adapters import adapted, averaging_state, is_averaging, states_in, widened
 
@@ -29,9 +30,10 @@ class OptaxSolver(Solver):
         return self.first(params, settings)
 
     def step(self, cost: BoundCost, params: Any, state: Any) -> Update:
-        value, gradient, _ = cost.evaluate(params)
+        value, gradient, aux = cost.evaluate(params)
         change, state = self.update(value, gradient, state, params, cost)
-        return Update(change, state, value, cost.settings.get("learning_rate"))
+        rate = cost.settings.get("learning_rate")
+        return Update(change, state, value, rate, model_state=aux.get(NEXT_STATE))
 
     def held(self, state: Any, last: Any) -> Any:
         def is_schedule(node: Any) -> bool:
@@ -142,18 +144,14 @@ def _on_face(cost: BoundCost, params: Any, gradient: Any, searches: bool) -> tup
 
 def _without_keys(state: Any) -> Any:
     """A random key as its bits, so that a state can go to the host and into a checkpoint."""
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, state)
 
 
 def _with_keys(state: Any, like: Any) -> Any:
     def wrap(leaf: Any, own: Any) -> Any:
-        return jax.random.wrap_key_data(leaf, dtype=own.dtype) if _is_key(own) else leaf
+        return jax.random.wrap_key_data(leaf, dtype=own.dtype) if is_key(own) else leaf
 
     return jax.tree.map(wrap, state, like)
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.numpy.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
 
 
 def _cast_like(new: Any, old: jax.Array) -> jax.Array:

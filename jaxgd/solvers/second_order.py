@@ -69,4 +69,9 @@ def choose(call: Call) -> SecondOrder | None:
             f"{name!r} compares the cost before and after each step, so it takes neither "
             "minibatches nor a cost with `key`. Use an optax optimizer."
         )
+    if options.fixed_length and (call.drifts or call.asks("cost", "model_state")):
+        raise ValueError(
+            f"{name!r} compares the cost before and after each step, so it takes no stream, and "
+            "no cost with `step` or `model_state`. Use an optax optimizer."
+        )
     return SecondOrder(name, options.tol)

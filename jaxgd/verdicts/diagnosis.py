@@ -10,13 +10,15 @@ import numpy as np
 from jaxgd.analytic.quadratics import refusal
 from jaxgd.analytic.reduction import derivatives, value_and_gradient
 from jaxgd.core.arrays import first_non_finite
-from jaxgd.core.checks.inputs import data_names
-from jaxgd.core.vectors import flatten, size, unflatten
+from jaxgd.core.checks.inputs import data_names, home_module
+from jaxgd.core.vectors import flatten, size, take, unflatten
 from jaxgd.problem.call import Call, pick
 from jaxgd.problem.objective import BoundCost, Settings
+from jaxgd.problem.rows import blocks, map_files
 from jaxgd.verdicts.status import Criteria, Status
 
 _DENSE_UP_TO = 256
+_BLOCK_ROWS = 2**14
 _ILL_CONDITIONED = 1e4
 _SINGULAR = (
     "sqrt, norm and fractional powers have no gradient at zero: add a small constant under the "
@@ -35,11 +37,16 @@ def diagnose(run: "Failure") -> str:
     return f"not converged after {step} steps: {_slow(run)}"
 
 
-def raise_input_errors(call: Call, params: Any, settings: Settings) -> None:
+def raise_input_errors(call: Call, params: Any, settings: Settings, in_blocks: bool) -> None:
     """Calls the cost outside compiled code, where its own checks of its input can raise."""
+    size = _BLOCK_ROWS if in_blocks and call.stream is None else call.rows
+    if size < call.rows and home_module(call.cost) != "jaxgd.costs":
+        return  # it may need a batch's size
     with contextlib.suppress(TypeError):  # it may need `key` or `n_rows`, and then has no checks
         filled = pick(call.route("cost"), settings)
-        call.cost(jax.tree.map(jnp.asarray, params), *call.data, **filled)
+        for first in range(0, call.rows, size) if size < call.rows else [None]:
+            data = call.data if first is None else take(call.data, slice(first, first + size))
+            call.cost(jax.tree.map(jnp.asarray, params), *data, **filled)
 
 
 class Failure(NamedTuple):
@@ -87,12 +94,13 @@ class Failure(NamedTuple):
 
     @property
     def _rest(self) -> tuple[Any, ...]:
-        return self.cost.data, self.cost.settings, self.cost.step
+        return self.cost.data, self.cost.settings, self.cost.step, self.cost.named
 
 
 def _non_finite(run: Failure) -> str:
     call, fit = run.call, run.fit
-    for name, argument in zip(data_names(call.cost, len(call.data)), call.data, strict=True):
+    data = map_files(lambda file: file.file, call.all_data or call.data)
+    for name, argument in zip(data_names(call.cost, len(data)), data, strict=True):
         if found := _first_bad(argument, name):
             return f"{found}. Drop or fill such rows, or mask them in the cost."
     started = fit.steps == call.first_step
@@ -101,6 +109,13 @@ def _non_finite(run: Failure) -> str:
             return f"{found}. Start from finite values."
         cause = "its gradient or update was not finite the step before"
         return f"{found}, because {cause}. {_SINGULAR}"
+    if found := _first_bad(fit.model_state, "model_state", np.isnan):
+        return f"{found}. Start it from numbers, and check how the cost updates it."
+    if call.stream is not None and not started:
+        return (
+            f"the cost is not finite on the stream's batch of step {fit.steps}. Look in that batch "
+            f"for NaN or wild values. If it has none: {run.lower_the_rate.lower()}."
+        )
     if np.isfinite(fit.cost):
         gradient = unflatten(run.value_and_gradient()[1:], fit.params)
         found = _first_bad(gradient, "the gradient of params") or "the optimizer's update is NaN"
@@ -118,12 +133,24 @@ def _non_finite(run: Failure) -> str:
     )
 
 
-def _first_bad(tree: Any, name: str) -> str | None:
+def _first_bad(tree: Any, name: str, is_bad: Any = None) -> str | None:
     for path, leaf in jax.tree.leaves_with_path(tree):
-        if jnp.issubdtype(leaf.dtype, jnp.inexact) and (at := first_non_finite(leaf)) is not None:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact) or (is_bad and not is_bad(leaf).any()):
+            continue
+        if (at := _first_non_finite(leaf)) is not None:
             place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), at, strict=False))
             return f"{name}{jax.tree_util.keystr(path)} is {leaf[at]}{place and ' at '}{place}"
     return None
+
+
+def _first_non_finite(array: Any) -> tuple[int, ...] | None:
+    if not isinstance(array, np.memmap):
+        return first_non_finite(array)
+    row = 0
+    for block in blocks(array):
+        if (at := first_non_finite(block)) is not None:
+            return row + at[0], *at[1:]
+        row += len(block)
 
 
 def _diverged(run: Failure) -> str:
@@ -136,7 +163,7 @@ def _diverged(run: Failure) -> str:
         cause = f"learning rate {rate:.6g} is above {limit}. Lower it{run.or_auto}."
     else:
         cause = f"the cost is growing without bound. {run.lower_the_rate}."
-    if run.call.options.batch_size:
+    if run.call.options.batch_size or run.call.stream:
         cause += " The smaller the batches, the lower a rate must be to stay stable."
     return cause + _scaling(run, low, high)
 

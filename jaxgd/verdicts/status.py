@@ -12,7 +12,7 @@ class Status(enum.IntEnum):
     CONVERGED = 0
     """Within `tol` of a local minimum, or as near as the dtype can tell."""
     COMPLETED = 1
-    """The steps or epochs that were asked for were taken, or `patience` ran out."""
+    """The steps or epochs that were asked for were taken, or `patience` or a callback ended it."""
     STALLED = 2
     """No longer improving, and not shown to be a minimum."""
     MAX_STEPS = 3
@@ -51,6 +51,7 @@ class Criteria:
     has_exact_limit: bool = static()
     stall_steps: int = static()  # the fewest without progress
     skips_bad_batches: bool = static(default=False)  # a cost that is not finite may be passed
+    drifts: bool = static(default=False)  # the steps' own costs may grow by design
 
     @property
     def converges(self) -> bool:

@@ -14,8 +14,8 @@ def refuse_model_state(start: Any) -> None:
             own = next((f"[{n!r}]" for n in _LINEN_STATE if type(node) is dict and n in node), "")
             raise ValueError(
                 f"start{jax.tree_util.keystr(path)}{own} is the model's state and not a parameter, "
-                f"and every leaf of the start is trained. {remedy}, and close over the rest, which "
-                "then stays fixed. To update it as well, use a hand-written loop."
+                f"and every leaf of the start is trained. {remedy}, and pass the rest as "
+                "model_state=, or close over it to keep it fixed."
             )
 
 

@@ -39,7 +39,7 @@ def vectors_for(plan: Plan, device_of: DeviceOf) -> Vectors | None:
     task, limits = plan.task, tuning()
     if not limits.simd_bytes or getattr(device_of(plan), "platform", None) != "cpu":
         return None
-    if length(task.objective.cost.program.jaxpr) > limits.simd_equations:
+    if length(task.objective.step_cost.program.jaxpr) > limits.simd_equations:
         return None
     if any(map(_needs_xla, task.jaxprs)):
         return None

@@ -48,7 +48,9 @@ class Simd(HostKernel):
     ) -> Any:
         count, task = len(jax.tree.leaves(own)[0]), shared[0]
         trials = {_advance: _short_runs, review: _one_round}.get(function, lambda *given: [given])
-        if kernel := kernels.kernel_for(function, self.vectors, shared, own, trials):
+        # A loop over pieces of the rows is too long to check in NumPy.
+        suits = function is _advance or not task.objective.piece_values
+        if suits and (kernel := kernels.kernel_for(function, self.vectors, shared, own, trials)):
             work = count * int(steps) * (task.operations + tuning().step_operations)
             return kernel(shared, own, cores() if work > tuning().simd_thread_operations else 1)
         calls = np.arange(count + -count % self.in_xla).clip(max=count - 1)

@@ -72,12 +72,12 @@ def _blows_up(
 ) -> tuple[Array, Array]:
     data, _ = task.data.for_lanes(jax.tree.map(lambda leaf: leaf[None], lane))
     task, trend = dataclasses.replace(task, data=data, kernel=None), start.trend
-    start, noisy = Iterate(*start[:3]), task.criteria.noisy
+    start, noisy = start.bare, task.criteria.noisy
 
-    def cost_at(params: Any) -> Array:
-        return task.comparable_cost(params, lane).astype(trend.first.dtype)
+    def cost_at(now: Iterate) -> Array:
+        return task.comparable_cost(now.params, now.model_state, lane).astype(trend.first.dtype)
 
-    end, length = cost_at(start.params), tree_norm(start.params)
+    end, length = cost_at(start), tree_norm(start.params)
     ceiling = jnp.maximum(trend.first, end) + VERY_FAR * jnp.maximum(trend.scale, abs(end))
     raised = trend.first + noisy * trend.scale
 
@@ -97,7 +97,7 @@ def _blows_up(
         count, trial, before, last_slope, streak, _ = state
         until = trial.step + (2 << count)
         trial = lax.while_loop(lambda trial: trial.sound & (trial.step < until), one_step, trial)
-        cost = cost_at(trial.now.params)
+        cost = cost_at(trial.now)
         slope = (cost - before) / (2 << count)
         streak = jnp.where(slope > jnp.maximum(last_slope, 0), streak + 1, 0)
         rising = (streak > 0) | ((cost > raised) & ((count < _SETTLING - 1) | (slope > 0)))

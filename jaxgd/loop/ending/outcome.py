@@ -16,8 +16,12 @@ from jaxgd.linalg.operators.hessians import hessian_operator, lanczos, ritz_extr
 from jaxgd.loop.ending import instability
 from jaxgd.loop.state import Lanes
 from jaxgd.loop.task import Task, over_lanes
+from jaxgd.problem.objective import without_state
 from jaxgd.verdicts.stall import radius
 from jaxgd.verdicts.status import Status, healthy
+
+LARGE_FIELDS = "params", "state", "model_state"
+"""Those of an `Outcome` that are pytrees as large as the model."""
 
 
 @pytree
@@ -26,13 +30,14 @@ class Outcome:
 
     Attributes:
         params: Where it ended, shaped like the start. With `patience`, where its score was best.
-        cost: The cost of `params` on all the data.
+        cost: The cost of `params` on all the data. On a stream, its mean over the last batches.
         status: The verdict: a `Status`, or an integer array under a JAX transformation.
         steps: The steps taken, those of any run that it continues included.
         settings: Its learning rate if jaxgd was given one, and its values of a sweep's axes.
         score: `score(params)`, or None without a score.
         best_step: With `patience`, the step that `params` is from.
         state: The optimizer's state.
+        model_state: The model's state, as it was with `params`, or None if it has none.
         seed: The seed of its start, its batches and its `key`.
         distance: From a minimum, in units of the tolerance, as last estimated. It is internal.
         slack: How far above that minimum the cost may be. It is internal.
@@ -47,6 +52,7 @@ class Outcome:
     score: Any
     best_step: Any
     state: Any
+    model_state: Any
     seed: Any
     distance: Any
     slack: Any
@@ -67,7 +73,9 @@ def conclude(task: Task, lanes: Lanes, evaluate: bool = True) -> Any:
     criteria, now, monitor, best = task.criteria, lanes.checked, lanes.monitor, lanes.best
     reported, first, found = best or now, now.trend.first, {}
     if criteria.noisy or criteria.has_exact_limit or task.objective.score:
-        seen = best and best.params, now.params, lanes.inputs, now.step
+        named = task.objective.for_observers(reported.step, reported.state, reported.model_state)
+        last = now.params, now.model_state
+        seen = (best and best.params, named), last, lanes.inputs, now.step
         found = over_lanes(bound(_values, evaluate), (task, None), seen)
     if criteria.has_exact_limit and task.on_host:  # whose kernels have no eigenvalue routine
         found["curvature"] = _highest_eigenvalues(found["curvature"])
@@ -99,6 +107,7 @@ def conclude(task: Task, lanes: Lanes, evaluate: bool = True) -> Any:
         score=found.get("score"),
         best_step=best and best.step,
         state=reported.state,
+        model_state=reported.model_state,
         seed=settings["seed"],
         distance=distance,
         slack=slack,
@@ -117,19 +126,21 @@ def _highest_eigenvalues(bands: np.ndarray) -> np.ndarray:
 
 def _values(evaluate: bool, shared: Any, lanes: Any) -> dict[str, Any]:
     task = shared[0]
-    objective, criteria, stops_early = task.objective, task.criteria, lanes[0] is not None
+    objective, criteria, stops_early = task.objective, task.criteria, lanes[0][0] is not None
 
     def one(seen: Any) -> dict[str, Any]:
-        best, params, lane, step = seen
-        cost, reported, found = task.cost(lane, step), best if stops_early else params, {}
+        (best, named), (params, model_state), lane, step = seen
+        cost = task.cost(lane, step, named.model_state)
+        reported, found = best if stops_early else params, {}
         if criteria.noisy or stops_early:
             value, metrics = cost.smooth(reported)
-            final = {name: metric * 1.0 for name, metric in metrics.items() if not metric.shape}
+            metrics = without_state(metrics).items()
+            final = {name: metric * 1.0 for name, metric in metrics if not metric.shape}
             found["final"] = final | {"cost": value + cost.penalty(reported)}
-        found["score"] = objective.observe(objective.score, reported, lane.settings)
+        found["score"] = objective.observe(objective.score, reported, lane.settings, named)
         found = found if evaluate else optax.tree.full_like(found, jnp.nan)
         if evaluate and criteria.noisy and (stops_early or criteria.skips_bad_batches):
-            found["comparable"] = task.comparable_cost(params, lane)
+            found["comparable"] = task.comparable_cost(params, model_state, lane)
         if criteria.has_exact_limit:  # the Hessian is the same everywhere, so lanes can share it
             zero = jnp.zeros(size(params), real_dtype(params))
             hessian = hessian_operator(lambda w: task.cost(lane).gradient(w, params), zero)
@@ -138,5 +149,5 @@ def _values(evaluate: bool, shared: Any, lanes: Any) -> dict[str, Any]:
             found["curvature"] = bands if task.on_host else ritz_extremes(bands)[1]
         return found
 
-    evaluated = [objective.score] + [objective.cost] * (criteria.noisy or stops_early)
-    return map_rows(one, lanes, sum(effort(f.program).values for f in evaluated if f))
+    values = effort(objective.score.program).values if objective.score else 0
+    return map_rows(one, lanes, values + objective.values * (criteria.noisy or stops_early))

@@ -1,11 +1,13 @@
 """The kinds of data. Each takes a call and its settings, and serves it or declines."""
 
 from jaxgd.problem.call import Call
-from jaxgd.problem.data import minibatches
+from jaxgd.problem.data import files, minibatches, streams
 from jaxgd.problem.data.base import Data, Inputs
 from jaxgd.problem.objective import Settings
 
 KINDS = [
+    streams.choose,
+    files.choose,
     minibatches.choose,
 ]
 

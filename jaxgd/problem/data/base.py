@@ -51,6 +51,10 @@ class Data:
         """Those of `at`."""
         return lane_shapes(self.arrays)
 
+    def example_batch(self) -> Any:
+        """To stage and check the cost on. It has values if `whole` does not show them."""
+        return self.step_shapes()
+
     def position(self, step: int) -> Any:
         """What `cursor` needs from the host, whose integers do not overflow."""
 

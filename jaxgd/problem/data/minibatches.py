@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgd.core.backend import Array, compiled, cond, xp
 from jaxgd.core.checks.inputs import described, lengths
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.problem.call import Call
 from jaxgd.problem.data.base import NEVER, Data, Inputs
-from jaxgd.problem.each import is_entries, lane_shapes
+from jaxgd.problem.each import lane_shapes
 from jaxgd.problem.functions import SHUFFLE, derived_key
 from jaxgd.problem.objective import Settings
+from jaxgd.problem.rows import map_files, rows_of, with_rows
 
 _STEPS_AHEAD = 128
 
 
-def choose(call: Call, settings: Settings) -> tuple[Data, Inputs] | None:
+def choose(call: Call, settings: Settings) -> "tuple[Minibatches, Inputs] | None":
     if (size := call.options.batch_size) is None:
         return None
     found, rows = lengths(call.cost, call.data), call.rows
@@ -60,23 +60,25 @@ class Minibatches(Data):
     is_sampled = True
 
     def at(self, index: Any, cursor: Any, step: Any) -> Any:
-        # With one seed the index is constant, so all lanes share one gather and one batch.
-        index = index if len(self.seeds) > 1 else jnp.int32(0)
+        return rows_of(self.arrays, self.rows_at(self.seed_index(index), cursor, step))
+
+    def seed_index(self, index: Any) -> Any:
+        """With one seed it is constant, so all lanes share one gather and one batch."""
+        return index if len(self.seeds) > 1 else jnp.int32(0)
+
+    def rows_at(self, index: Any, window: Any, step: Any) -> Array:
         if self.replace:
             key = derived_key(self.seeds[index], SHUFFLE, step)
-            return self._gathered(jax.random.randint(key, (self.size,), 0, self.rows, jnp.int32))
-        first = self._first_row(cursor, step)
-        return self._gathered(lax.dynamic_slice_in_dim(cursor.order, first, self.size, 1)[index])
+            return jax.random.randint(key, (self.size,), 0, self.rows, jnp.int32)
+        first = self._first_row(window, step)
+        return lax.dynamic_slice_in_dim(window.order, first, self.size, 1)[index]
 
     def map_batches(self, function: Callable[[Any], Any], index: Any) -> Any:
         rows = jnp.arange(max(1, self.rows // self.size) * self.size) % self.rows
-        return lax.map(lambda rows: function(self._gathered(rows)), rows.reshape(-1, self.size))
+        return lax.map(lambda own: function(rows_of(self.arrays, own)), rows.reshape(-1, self.size))
 
     def step_shapes(self) -> Any:
-        return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((self.size, *leaf.shape[1:]), leaf.dtype),
-            lane_shapes(self.arrays),
-        )
+        return with_rows(lane_shapes(map_files(lambda file: file.like, self.arrays)), self.size)
 
     def position(self, step: int) -> Any:
         return tuple(map(np.int32, divmod(step * self.size, self.rows)))
@@ -90,7 +92,7 @@ class Minibatches(Data):
     def refilled(self, cursor: Any, step: Any) -> tuple[Any, Any]:
         def later() -> Window:
             epochs, offset = xp.divmod(self._first_row(cursor, step), self.rows)
-            return self.cursor(step, (cursor.epoch + epochs, offset))
+            return Minibatches.cursor(self, step, (cursor.epoch + epochs, offset))
 
         if self.replace:
             return None, NEVER
@@ -122,16 +124,6 @@ class Minibatches(Data):
 
     def _last_step(self, window: Window) -> Array:
         return window.step + (self._epochs * self.rows - window.offset) // self.size - 1
-
-    def _gathered(self, rows: Array) -> Any:
-        def gather(leaf: Any) -> Any:
-            if is_entries(leaf):
-                return dataclasses.replace(leaf, rows=rows)
-            mesh = jax.typeof(leaf).sharding.mesh  # explicit sharding must be told where it goes
-            whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
-            return leaf.at[rows].get(mode="promise_in_bounds", out_sharding=whole)
-
-        return jax.tree.map(gather, self.arrays, is_leaf=is_entries)
 
 
 def _shuffled(seeds: Array, first: Array, epochs: int, rows: int) -> Array:

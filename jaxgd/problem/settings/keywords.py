@@ -2,37 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxgd.core.checks.inputs import bound_keywords, home_module, open_keywords
-from jaxgd.problem.call import Call, is_start_function, record_role
+from jaxgd.problem.call import Call, record_role
 from jaxgd.problem.optimizers import is_ready
 
 OWN = ("seed", "batch_size", "steps", "epochs", "optimizer", "l1", "learning_rate")
 """The settings that are also options."""
 
-_RUNNING = ("cost", "start", "optimizer")  # the others only observe the run
-
-
-def functions(call: Call) -> dict[str, tuple[Callable[..., Any], int]]:
-    """Each function by its role, with the number of arguments that it gets by position."""
-    options = call.options
-    found = {
-        "cost": (call.cost, 1 + len(call.data)),
-        "start": (call.start if is_start_function(call.start) else None, 1),
-        "optimizer": (options.optimizer, 0),
-        "score": (options.score, 1),
-        **{record_role(name): (f, 1) for name, f in (options.record or {}).items()},
-    }
-    return {role: pair for role, pair in found.items() if callable(pair[0])}
+_RUNNING = ("cost", "start", "model_state", "optimizer")  # the others only observe the run
 
 
 def takers(name: str, call: Call) -> list[str]:
     """The roles that get the setting `name`. It may have a prefix, as in "cost.eps"."""
     prefix, _, keyword = str(name).rpartition(".")
     roles, in_optax = [], False
-    for role, (function, taken) in functions(call).items():
+    for role, (function, taken) in call.functions.items():
         parameter, module = open_keywords(function, taken).get(keyword), home_module(function)
         if parameter is None:
             continue
@@ -83,8 +70,8 @@ def with_run_size(call: Call, steps: int | None, batch_size: int) -> Call:
     known = {"steps": steps if call.first_length is None else call.first_length}
     known["batch_size"] = batch_size or None
     values: dict[str, dict[str, Any]] = {}
-    for role, (function, taken) in functions(call).items():
-        parameters = open_keywords(function, taken) if role in ("start", "optimizer") else {}
+    for role, (function, taken) in call.functions.items():
+        parameters = open_keywords(function, taken) if role in _RUNNING[1:] else {}
         for name in known.keys() & parameters.keys() - call.route(role).keys():
             if parameters[name].default is not parameters[name].empty:
                 continue
@@ -107,23 +94,28 @@ def _with_values(call: Call, values: Mapping[str, Mapping[str, Any]]) -> Call:
     options = call.options
     record = {name: bound(record_role(name), f) for name, f in (options.record or {}).items()}
     optimizer, score = bound("optimizer", options.optimizer), bound("score", options.score)
+    observers = {"score": score, "record": record}
+    model_state = bound("model_state", options.model_state)
     lengths = [own["steps"] for own in values.values() if "steps" in own]
     return dataclasses.replace(
         call,
         cost=bound("cost", call.cost),
         start=bound("start", call.start),
-        options=dataclasses.replace(options, optimizer=optimizer, score=score, record=record),
+        options=dataclasses.replace(
+            options, optimizer=optimizer, model_state=model_state, **observers
+        ),
         first_length=next((n for n in lengths if isinstance(n, int)), call.first_length),
     )
 
 
 def _untaken(name: str, call: Call) -> ValueError:
-    keyword, found = str(name).rpartition(".")[2], functions(call)
+    keyword, found = str(name).rpartition(".")[2], call.functions
     if role := next((r for r, (f, _) in found.items() if keyword in bound_keywords(f)), None):
         return ValueError(
             f"{keyword} is an axis, and is also bound to the {role} by functools.partial: keep one."
         )
-    offered = {role: open_keywords(*found[role]) if role in found else () for role in _RUNNING}
+    roles = (role for role in _RUNNING if role != "model_state" or role in found)
+    offered = {role: open_keywords(*found[role]) if role in found else () for role in roles}
     known = "; ".join(f"the {r} takes {', '.join(k) or 'none'}" for r, k in offered.items())
     hint = " A ready optimizer takes none: pass its function, as in optimizer=optax.adam."
     return ValueError(

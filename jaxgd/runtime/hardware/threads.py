@@ -15,19 +15,24 @@ def side_by_side(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
     if threads == 1:
         yield map
         return
-    settings, pool = dict(jax.config.values), ThreadPoolExecutor(threads, "jaxgd")
+    pool = ThreadPoolExecutor(threads, "jaxgd")
+    try:
+        yield lambda function, *columns: pool.map(under_callers_settings(function), *columns)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def under_callers_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For another thread. What `with jax.enable_x64(True)` and its like set holds in one only."""
+    settings = dict(jax.config.values)
     context = contextvars.copy_context()  # which holds the tuning and NumPy's error state
 
-    def call(function: Callable[..., Any], *args: Any) -> Any:
+    def call(*args: Any) -> Any:
         with contextlib.ExitStack() as scope:
-            # What `with jax.enable_x64(True)` and its like have set holds in one thread only.
             for name, value in jax.config.values.items():
                 setter = getattr(jax, name.removeprefix("jax_"), None)
                 if setter is not None and value != settings.get(name, value):
                     scope.enter_context(setter(settings[name]))
             return context.copy().run(function, *args)
 
-    try:
-        yield lambda function, *columns: pool.map(lambda *args: call(function, *args), *columns)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return call

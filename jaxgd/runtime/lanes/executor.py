@@ -1,5 +1,6 @@
 """Runs the loop's functions on a batch of lanes: compiled whole, or partly in NumPy."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from jaxgd.core.vectors import size, take, updated
 from jaxgd.loop.advance import advance, advance_and_certify
 from jaxgd.loop.certification import certified, certified_by_kernel
 from jaxgd.loop.ending.instability import ROUNDS, review
-from jaxgd.loop.ending.outcome import Outcome, conclude
+from jaxgd.loop.ending.outcome import LARGE_FIELDS, Outcome, conclude
 from jaxgd.loop.state import Lanes, State, begin
 from jaxgd.loop.task import Plan, Task, over_lanes
+from jaxgd.problem.data.base import Data
 from jaxgd.runtime.hardware.devices import BY_LANE, WHOLE, Layout
 from jaxgd.runtime.hardware.processes import fetch
 from jaxgd.runtime.lanes.sizes import cut
@@ -72,12 +74,25 @@ class Executor:
         specs = WHOLE, BY_LANE if self.plan.start.by_lane else WHOLE, BY_LANE, WHOLE
         return self._call(begin, specs, _STATE, self.task, *self.beginning)
 
+    def with_data(self, data: Data) -> None:
+        """For a stream's next window."""
+        placed = data if self.task.on_host else self.layout.keep(data, {})
+        self.task = dataclasses.replace(self.task, data=placed)
+
+    def ending_at(self, step: int) -> "Executor":
+        """A copy that concludes as if the budget had ended at `step`."""
+        other = copy.copy(self)
+        other.plan = self.plan.ending_at(step)
+        schedule = self.layout.keep(other.plan.task.schedule, {})
+        other.task = dataclasses.replace(self.task, schedule=schedule)
+        return other
+
     def advance(self, batch: Batch, until: int, fewest: int) -> Batch:
         """It may stop sooner, for a certificate."""
         state = self._advance(self.task, batch.state, until, fewest)
         return Batch.of(batch.rows, state._replace(lanes=self._decided(state.lanes)))
 
-    def halted(self, batch: Batch) -> State:
+    def halted(self, batch: Batch, verdict: Status) -> State:
         """Ends the lanes that are still running where they are, as if their budget had run out."""
         if not batch.running.any():
             return batch.state
@@ -86,15 +101,15 @@ class Executor:
         here = dataclasses.replace(self.task, schedule=dataclasses.replace(schedule, checks=checks))
         state = self._advance(here, state._replace(clock=state.clock._replace(stop=step)), step, 0)
         status = fetch(state.lanes.status)
-        return state.with_status(np.where(status < 0, np.int32(Status.MAX_STEPS), status))
+        return state.with_status(np.where(status < 0, np.int32(verdict), status))
 
     def conclude(self, lanes: Lanes, evaluate: bool) -> tuple[Outcome, dict[str, Any]]:
         """With the final values. Only the parameters and the state are left on the devices."""
         lanes = lanes._replace(current=None, history=None)
         function = bound(conclude, evaluate=evaluate)
         outcome, *rest = self._call(function, (WHOLE, BY_LANE), BY_LANE, self.task, lanes)
-        large = {"params": outcome.params, "state": outcome.state}
-        small, final, suspect = fetch((dataclasses.replace(outcome, params=0, state=0), *rest))
+        large = {name: getattr(outcome, name) for name in LARGE_FIELDS}
+        small, final, suspect = fetch((dataclasses.replace(outcome, **dict.fromkeys(large)), *rest))
         if suspect.any():
             suspects = self.layout.put((lanes.checked, lanes.inputs, suspect), BY_LANE)
             shared = self.task, self.layout.put((self.plan.position(self.plan.last_step), ROUNDS))

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from jaxgd.core.tuning import tuning
-from jaxgd.core.vectors import take
+from jaxgd.core.vectors import take, updated
 from jaxgd.loop.ending.outcome import Outcome
 from jaxgd.loop.state import Lanes, State
 from jaxgd.loop.task import Plan
+from jaxgd.results.report import StepEntries
 from jaxgd.runtime.hardware.devices import Layout
 from jaxgd.runtime.hardware.processes import fetch
 from jaxgd.runtime.hardware.threads import side_by_side
@@ -70,6 +71,23 @@ class Pool:
                 self.offload()
 
     @property
+    def real(self) -> int:
+        """How many of its rows are not padding."""
+        return int(np.searchsorted(self.rows, self.rows[-1])) + 1
+
+    @property
+    def step(self) -> int:
+        """Where its running lanes are, or else where the last of them ended."""
+        if running := [batch.step for batch in self.live if batch.running.any()]:
+            return min(running)
+        if not self.begun:
+            return self.plan.first_step
+        return int(fetch(self.gathered().checked.step).max())
+
+    def is_due(self, until: int) -> bool:
+        return not self.begun or any(batch.is_due(until) for batch in self.live)
+
+    @property
     def share_done(self) -> float:
         first, last = self.plan.first_step, self.plan.last_step
         left = sum((last - batch.step) * int(batch.running.sum()) for batch in self.live)
@@ -87,27 +105,54 @@ class Pool:
         """Frees the devices for other lanes."""
         self.live = [batch._replace(state=fetch(batch.state)) for batch in self.live]
 
-    def gathered(self, halt: bool) -> Lanes:
-        """Every lane as of its last check, or with `halt` as if it had ended here."""
-        states = (self.executor.halted(batch) if halt else batch.state for batch in self.live)
+    def entries_at(self, step: int) -> StepEntries | None:
+        """What the history has for `step`, which the lanes have just come to."""
+        slots = np.flatnonzero(self.plan.task.schedule.recorded == step)
+        if not (self.begun and slots.size):
+            return None
+
+        def read(lanes: Lanes) -> Any:
+            now, columns = lanes.current or lanes.checked, _columns(lanes.history, int(slots[0]))
+            return fetch((now.step, columns, lanes.inputs.settings.get("learning_rate")))
+
+        found = read(self.parked or self.live[0].state.lanes)
+        for batch in self.live if self.parked else ():
+            real = batch.rows < self.size
+            found = updated(found, batch.rows[real], take(read(batch.state.lanes), real))
+        rows = np.flatnonzero(found[0][: self.real] >= step)
+        return StepEntries(self.lanes[rows], *take(found[1:], rows)) if rows.size else None
+
+    def gathered(self, halt: Status | None = None) -> Lanes:
+        """Every lane as of its last check, or as if it had ended here with the verdict `halt`."""
+        states = (b.state if halt is None else self.executor.halted(b, halt) for b in self.live)
         if self.parked is None:
             return next(states).lanes
         for batch, state in zip(self.live, states, strict=True):
             self._park(batch.rows, state)
         return self.parked
 
-    def conclude(self, lanes: Lanes, rows: np.ndarray, evaluate: bool) -> tuple[Outcome, Any]:
-        """The outcome and the final values of these `rows` of the `gathered` lanes."""
+    def conclude(
+        self, lanes: Lanes, rows: np.ndarray, evaluate: bool, last: int | None = None
+    ) -> tuple[Outcome, Any]:
+        """The outcome and the final values of these `rows` of the `gathered` lanes.
+
+        With `last`, they are judged as if the budget had ended there.
+        """
+        executor = self.executor if last is None else self.executor.ending_at(last)
+        if evaluate and self.plan.task.criteria.drifts:  # so the start is judged by today's cost
+            first = fetch(executor.begin().lanes.checked.trend.first)
+            checked = lanes.checked._replace(trend=lanes.checked.trend._replace(first=first))
+            lanes = lanes._replace(checked=checked)
         if self.plan.task.on_host:  # its kernels take any number of lanes
             some = lanes if len(rows) == self.size else take(lanes._replace(history=None), rows)
-            return self.executor.conclude(some, evaluate)
+            return executor.conclude(some, evaluate)
         if self.parked is None:
-            ending = self.executor.conclude(lanes, evaluate)
+            ending = executor.conclude(lanes, evaluate)
             return ending if len(rows) == self.size else take(fetch(ending), rows)
         lanes, parts = lanes._replace(history=None), list(cut(rows, self.largest))
 
         def conclude(part: np.ndarray) -> Any:
-            return fetch(self.executor.conclude(take(lanes, part), evaluate))
+            return fetch(executor.conclude(take(lanes, part), evaluate))
 
         with side_by_side(min(threads_for(self.plan.task, self.layout), len(parts))) as spread:
             endings = [*spread(conclude, parts)]
@@ -148,3 +193,12 @@ class Pool:
         real = rows < self.size
         for whole, part in zip(*map(jax.tree.leaves, (self.parked, some)), strict=True):
             whole[rows[real]] = part[real]
+
+
+def _columns(history: dict[str, Any], slot: int) -> dict[str, Any]:
+    """On a device, the rest of the history stays there."""
+    on_device = isinstance(history["cost"], jax.Array)
+    return _columns_on_device(history, slot) if on_device else take(history, (slice(None), slot))
+
+
+_columns_on_device = jax.jit(lambda history, slot: take(history, (slice(None), slot)))

@@ -16,7 +16,7 @@ RUNGS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 
 def note_standings(pool: Pool, values: np.ndarray, sound: np.ndarray) -> None:
     """Fills in each lane's score or else its cost, and whether it is running or healthy."""
-    lanes = pool.gathered(halt=False)
+    lanes = pool.gathered()
     rows = np.flatnonzero(_is_sound(fetch(lanes.status)))  # the others need no score
     if rows.size:
         outcome, _ = pool.conclude(lanes, rows, evaluate=True)

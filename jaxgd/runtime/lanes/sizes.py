@@ -1,7 +1,7 @@
 """Decides how many lanes go in a pool, and how many in each of its batches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -23,19 +23,30 @@ def pool_size(plan: Plan, layout: Layout) -> int:
     """A multiple of the devices, for as few pools as will fit in their memory."""
     if (lanes := plan.inputs.lanes) <= layout.width:
         return layout.width
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**32)
     each, limits = _bytes_per_lane(plan, layout.width), tuning()
-    most = max(1, (limits.pool_bytes or memory // 4) // each)
+    most = max(1, _pool_bytes() // each)
     if plan.task.on_host:  # each chunk copies the lanes, which must take a small share of its time
         most = min(most, max(limits.simd_pool_lanes, limits.simd_pool_bytes // each))
     (count,) = layout.processes.most(math.ceil(lanes / most / layout.width))
     return layout.width * math.ceil(lanes / count / layout.width)
 
 
+def fit_together(pools: Iterable[tuple[Plan, Layout, int]]) -> bool:
+    """Whether pools of so many lanes can all stay on their devices."""
+    each = (n // layout.width * _bytes_per_lane(plan, layout.width) for plan, layout, n in pools)
+    return sum(each) <= _pool_bytes()
+
+
+def _pool_bytes() -> int:
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**32)
+    return tuning().pool_bytes or memory // 4
+
+
 def _bytes_per_lane(plan: Plan, devices: int) -> int:
     task, record = plan.task, plan.task.objective.record
-    carried = 4 * (3 * _count(plan.start.like) + _count(task.solver.state_shapes)) + 64
-    entries = _count((task.objective.cost.result, record and record.result))
+    states = task.solver.state_shapes, plan.start.model_state_like
+    carried = 4 * (3 * _count(plan.start.like) + _count(states)) + 64
+    entries = 1 + _count((task.objective.metrics, record and record.result))
     history, working = entries * len(task.schedule.recorded), task.data.lane_values(devices)
     working += task.values + (effort(record.program).values if record else 0)
     return jax.dtypes.canonicalize_dtype(float).itemsize * (carried + 2 * history + working)
@@ -52,7 +63,7 @@ def first_batch(plan: Plan, layout: Layout, lanes: int) -> int:
     most = lanes * plan.likely_steps * task.operations // limits.thread_operations
     if lanes == 1 or most < 2 or not layout.on_one_cpu or task.on_host:
         return lanes
-    shared = _count((task.data.step_shapes(), task.objective.cost.constants))
+    shared = _count((task.data.step_shapes(), task.objective.step_cost.constants))
     # A vmapped batch spares its lanes overheads and reads, but pushes them out of the cache.
     if task.is_heavy and most >= 8 * lanes:  # which then outweighs the host's share of a batch
         return 1

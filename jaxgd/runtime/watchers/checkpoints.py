@@ -11,6 +11,7 @@ import optax
 from jaxgd.checkpoint import format_1, records
 from jaxgd.checkpoint.folder import Folder, Stored
 from jaxgd.checkpoint.records import OR_CONTINUE, Record
+from jaxgd.loop.schedule import Schedule
 from jaxgd.loop.state import State, begin
 from jaxgd.problem.call import Conventions
 from jaxgd.runtime.hardware.processes import Processes, fetch
@@ -68,8 +69,9 @@ class Checkpointer:
             "conventions": self.conventions._asdict(),
             "finished": finished,
             # A pass over all the data can take a third of an epoch: too long for each save.
-            "result": records.of_result(run.parts(evaluate=False), run.grid),
+            "result": records.of_result(run.parts(evaluate=run.is_stopped), run.grid),
             "progress": {"rung": run.rung, "pools": [_of_pool(p) for p in run.pools if p.begun]},
+            "has_callback": _has_callback(run),
         }
         with self.processes.jointly():
             if self.processes.leads:
@@ -107,6 +109,8 @@ def _restore(run: Run, record: Record) -> None:
         run.pools.append(pool := run.pool(saved["group"], saved["rows"]))
         blank = jax.eval_shape(begin, pool.executor.task, *pool.executor.beginning)
         live = [Batch.of(b["rows"], records.as_state(b["state"], blank)) for b in saved["live"]]
+        if record["has_callback"] != _has_callback(run):
+            live = [_with_stop(batch, pool.plan.task.schedule) for batch in live]
         bare = State._make((blank.lanes._replace(current=None), None, None))
         pool.restore(live, saved["parked"] and records.as_state(saved["parked"], bare).lanes)
     taken = run.taken()
@@ -114,7 +118,19 @@ def _restore(run: Run, record: Record) -> None:
         if not taken[lane := part["lanes"][0]]:
             plan = next(plan for plan in run.plans if lane in plan.lanes)
             likes = {"params": plan.start.like, "state": plan.task.solver.state_shapes}
+            likes["model_state"] = plan.start.model_state_like
             run.ended.append(records.as_part(part, **likes))
+
+
+def _has_callback(run: Run) -> bool:
+    return any(plan.call.options.callback is not None for plan in run.plans)
+
+
+def _with_stop(batch: Batch, schedule: Schedule) -> Batch:
+    """With its next stop as this schedule has it. A callback adds stops, but no checks."""
+    is_checked = batch.step in schedule.checks and batch.stop > batch.step
+    clock = batch.state.clock._replace(stop=schedule.next_stop(batch.step - 1 + is_checked))
+    return Batch.of(batch.rows, batch.state._replace(clock=clock))
 
 
 def _versions() -> dict[str, str]:

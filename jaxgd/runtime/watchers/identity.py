@@ -12,6 +12,8 @@ from jaxgd.core.tracing.staging import stage
 from jaxgd.core.vectors import shapes
 from jaxgd.loop.task import Plan
 from jaxgd.problem.call import is_start_function, pick, record_role
+from jaxgd.problem.functions import asked
+from jaxgd.problem.objective import Named
 from jaxgd.runtime.hardware.processes import Processes
 
 Identity = list[dict[str, str]]
@@ -24,10 +26,18 @@ def functions(plan: Plan) -> dict[str, Any]:
     """Each of the user's functions, traced by itself on the arguments that it gets."""
     call, options, like = plan.call, plan.call.options, plan.start.like
     settings, key = shapes(plan.inputs.settings, drop=1), jax.eval_shape(jax.random.key, 0)
+    model_state = plan.start.model_state_like
+    named = Named(shapes(np.int32(0)), shapes(plan.task.solver.state_shapes), model_state)
+    # A model state may have a batch's shape. The data's sharding must not show.
+    data = shapes(call.data) if model_state is None else plan.task.data.step_shapes()
 
     def traced(function: Any, role: str, *args: Any, **keywords: Any) -> Any:
+        def filled(args: Any, own: Any, named: Named) -> Any:
+            return function(*args, **own, **asked(call, role, named))
+
         keywords |= pick(call.route(role), settings)
-        return function and stage(lambda args, own: function(*args, **own), args, keywords)
+        unread = (name for name in Named._fields if not call.asks(role, name))
+        return function and stage(filled, args, keywords, named._replace(**dict.fromkeys(unread)))
 
     def start(*args: Any, **keywords: Any) -> Any:
         return as_params(call.start(*args, **keywords))
@@ -40,7 +50,7 @@ def functions(plan: Plan) -> dict[str, Any]:
     keyed, history = {"key": key} if call.takes("key") else {}, options.history
     return {
         "start": begun,
-        "cost": traced(cost, "cost", like, *shapes(call.data), **keyed),  # sharding would show
+        "cost": traced(cost, "cost", like, *data, **keyed),
         "project": traced(options.project, "project", like),
         "score": traced(options.score, "score", like),
         "record": {n: traced(f, record_role(n), like) for n, f in (options.record or {}).items()},
@@ -60,6 +70,8 @@ def identify(plans: Sequence[Plan], about: dict[str, Any], functions: Any = func
         }
         if plan.call.options.bounds is not None:
             given["bounds"] = jax.tree.leaves(plan.task.objective.project)
+        if plan.start.model_state is not None:
+            given["model_state"] = plan.start.model_state
         start = own["start"], plan.start.state, plan.first_step
         rate = "auto" if plan.task.criteria.adaptive else settings.get("learning_rate")
         return [

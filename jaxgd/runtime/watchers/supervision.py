@@ -35,17 +35,19 @@ def supervise(run: Run, call: Call, processes: Processes, about: Callable[[], An
             )
             if saver.resume(options.checkpoint, shared, scope):
                 return True
-        return _with_signals_deferred(chunks, processes, saver)
+        return _with_signals_deferred(run, chunks, processes, saver)
 
 
-def _with_signals_deferred(chunks: Iterator[None], processes: Processes, saver: Any) -> bool:
+def _with_signals_deferred(
+    run: Run, chunks: Iterator[None], processes: Processes, saver: Any
+) -> bool:
     """Stops only between chunks, after any save, and with all processes in step."""
     signals = Signals()
 
     def goes_on(finished: bool) -> bool:
         due, caught = processes.most(finished or bool(saver and saver.is_due), signals.caught)
         if saver and (due or caught):
-            saver.save(finished)
+            saver.save(finished and run.is_finished)
             (caught,) = processes.most(signals.caught) if finished else (caught,)
         try:
             if caught:
