@@ -79,3 +79,13 @@ def many_fits(**options):
     return jaxgd.sweep(
         curve, np.ones(2), X[:, 0], jaxgd.each(curves + y), bounds=(-5, 250), **options
     )
+
+
+def stateful(**options):
+    def cost(w, X, y, model_state):
+        key, own = jax.random.split(model_state["key"])
+        return jittered(w, X, y, own), {"key": key, "count": model_state["count"] + 1}
+
+    stream = jaxgd.stream(lambda step: (X[step % 4 :: 4], y[step % 4 :: 4]))
+    options |= {"model_state": {"key": jax.random.key(1), "count": 0}, "steps": 40}
+    return jaxgd.sweep(cost, np.zeros(3), stream, learning_rate=[0.01, 0.1], **options)

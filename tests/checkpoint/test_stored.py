@@ -161,3 +161,12 @@ def test_an_unfinished_trust_region_sweep_goes_on(tmp_path):
     assert resumed.healthy.all()
     assert_array_equal(resumed.history.cost[:, :3], stored.history.cost[:, :3])
     assert_allclose(resumed.params, whole.params, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*has not finished")
+def test_a_stored_model_state_opens_and_goes_on(tmp_path):
+    stored = jaxgd.load(FOLDERS.parent / "format_4/stateful")[0].model_state
+    key = functools.reduce(lambda key, _: jax.random.split(key)[0], range(12), jax.random.key(1))
+    assert (stored["count"], stored["key"]) == (12, key)
+    resumed = stored_calls.stateful(checkpoint=copy_of("format_4/stateful", tmp_path))
+    saving.assert_close(resumed, stored_calls.stateful())
