@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from jaxgd.results.history import History
     from jaxgd.results.report import Report
     from jaxgd.results.sweep import Sweep
+    from jaxgd.search.sampling import sample
+    from jaxgd.search.tune import tune
     from jaxgd.verdicts.status import Status
 
 # Each name is imported when it is first used, so that `jaxgd --help` does not wait for JAX.
@@ -39,8 +41,10 @@ _HOMES = {
     "each": "problem.each",
     "load": "api.load",
     "minimize": "api.minimize",
+    "sample": "search.sampling",
     "stream": "problem.data.streams",
     "sweep": "api.sweep",
+    "tune": "search.tune",
 }
 
 __all__ = sorted([*_HOMES, *_MODULES[:-1]])  # pyright: ignore[reportUnsupportedDunderAll]

@@ -36,6 +36,14 @@ def obstacle(program: Program, parameters: range) -> str | None:
     return cost.broken or cost.root or ("a side effect" if program.jaxpr.effects else None)
 
 
+def is_affine_in(jaxpr: Jaxpr, sums: int) -> bool:
+    """Whether the first output is proven affine in its last inputs, which are `sums` in number."""
+    # At degree two, no product of them passes, and the square of a root does.
+    inputs = [_Bound()] * (len(jaxpr.invars) - sums) + [_Bound(2, squares=True)] * sums
+    result = _outputs(jaxpr, inputs)[0]
+    return not (result.broken or result.root)
+
+
 def _outputs(jaxpr: Jaxpr, inputs: list[_Bound]) -> list[_Bound]:
     # Custom derivative rules are not followed: with one, the gradient is not the cost's own.
     return propagate(jaxpr, inputs, _bound, _Bound(), PLAIN_CALLS)

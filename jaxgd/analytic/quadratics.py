@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgd.analytic.proof import obstacle
 from jaxgd.analytic.reduction import MOST_PARAMETERS, reduce, value_and_gradient
+from jaxgd.analytic.row_moments import CostByRow
 from jaxgd.analytic.theory import Quadratic
 from jaxgd.core.checks.inputs import as_params, bound, parameter_inputs, stage_plain_cost
 from jaxgd.core.precision import accurate_products
@@ -29,7 +30,7 @@ def quadratic(cost: Callable[..., Any], start: Any, *data: Any) -> Quadratic:
         raise ValueError(reason)
     reduction = reduce(staged, _off_zero(staged, start, data), data)
     minimizer, start = jax.tree.map(jnp.array, (unflatten(reduction.center, start), start))
-    return Quadratic(minimizer, start, reduction)
+    return Quadratic(minimizer, start, reduction, CostByRow(cost, data))
 
 
 def refusal(cost: Staged, params: Any) -> str | None:

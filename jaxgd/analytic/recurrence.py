@@ -4,7 +4,7 @@ With `a` the learning rate times the eigenvalue, the error obeys a recurrence of
 roots are written `1 - u`, where `u² - p u + a = 0`, so that a root next to 1 keeps its digits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -104,3 +104,24 @@ def _safe_leap(modes: Recurrence, squares: np.ndarray, target: float) -> np.ndar
     fall = -2 * np.where(squares > 0, squares * modes.decay, 0).sum(1) / total
     leap = np.where(fall > 0, np.floor(np.log(total / target**2) / fall), np.inf)
     return np.where(total <= target**2, 1, np.maximum(1, leap))
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def remaining_under(
+    rates: np.ndarray, eigenvalues: np.ndarray, momentum: Any, nesterov: Any, steps: np.ndarray
+) -> np.ndarray:
+    """As `Recurrence.remaining`, with a rate for each step. The shape is (*lanes, *steps, d)."""
+    wanted, places = np.unique(steps.astype(int), return_inverse=True)
+    momentum, nesterov = np.broadcast_arrays(momentum[..., None], nesterov[..., None])
+    error, velocity, found = np.ones_like(momentum * eigenvalues), 0.0, []
+    for stretch in np.split(rates, wanted)[:-1]:
+        if not momentum.any():
+            blocks = 1 + len(stretch) * len(eigenvalues) // _VALUES_AT_ONCE
+            for part in np.array_split(stretch, blocks):
+                error = error * (1 - part[:, None] * eigenvalues).prod(0)
+        for rate in stretch if momentum.any() else ():
+            gradient = eigenvalues * error
+            velocity = momentum * velocity + gradient
+            error = error - rate * np.where(nesterov, gradient + momentum * velocity, velocity)
+        found.append(error)
+    return np.stack(found, -2)[..., places.reshape(steps.shape), :]

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.analytic.recurrence import Recurrence, first_within
+from jaxgd.analytic import minibatches
+from jaxgd.analytic.arguments import counts, momenta, numbers, rates, scheduled, together
+from jaxgd.analytic.recurrence import Recurrence, first_within, remaining_under
 from jaxgd.analytic.reduction import Reduction
+from jaxgd.analytic.row_moments import CostByRow, Noise
 from jaxgd.core.backend import is_traced
 from jaxgd.core.display import html_record
 from jaxgd.core.precision import accurate_products
-from jaxgd.core.pytrees import pytree
+from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.vectors import take, unflatten
 from jaxgd.linalg.factorisations.spectrum import decompose
 
@@ -31,11 +34,13 @@ class Quadratic:
             the one nearest the start, which is where plain descent lands.
         start: The start that it was made with.
         reduction: The Hessian and the minimizer in float64, over the leaves laid end to end.
+        rows: The cost and the data, for the theory of minibatches. It is internal.
     """
 
     minimizer: Any
     start: Any
     reduction: Reduction
+    rows: CostByRow | None = static(default=None)
 
     @property
     def minimum(self) -> float:
@@ -83,19 +88,69 @@ class Quadratic:
         momentum: Any = 0,
         nesterov: Any = False,
     ) -> Any:
-        """Where `optax.sgd` will be after `steps`, in a time that does not depend on how many.
+        """Where `optax.sgd` will be after `steps`. The learning rate may be a schedule.
 
-        Returns parameters in NumPy float64. Their leading axes are the lanes', then those of
-        `steps`, as in a sweep's history.
+        At a constant rate, the time does not depend on how many. Returns parameters in NumPy
+        float64. Their leading axes are the lanes', then those of `steps`, as in a sweep's history.
         """
-        steps = _numbers("steps", steps, "whole numbers, zero or more", _is_count)
-        modes, parts = self._lanes(start, learning_rate, momentum, nesterov)
+        steps = counts("steps", steps)
         spaced = (..., *[None] * steps.ndim, slice(None))
-        parts, left = parts[spaced], take(modes, spaced).remaining(steps[..., None])
-        with np.errstate(over="ignore", invalid="ignore"):
-            error = np.where(parts == 0, 0, parts * left) @ self._eigen[1].T
-        like = jax.tree.map(lambda leaf: np.empty(leaf.shape), self.minimizer)
-        return unflatten(self.reduction.center + error, like)
+        if callable(learning_rate):
+            own = scheduled(learning_rate, int(steps.max(initial=0)))
+            settings = momenta(momentum), np.asarray(nesterov, bool)
+            left = remaining_under(own, self.eigenvalues, *settings, steps)
+            return self._params(self._parts(start)[spaced], left)
+        modes, parts = self._lanes(start, learning_rate, momentum, nesterov)
+        return self._params(parts[spaced], take(modes, spaced).remaining(steps[..., None]))
+
+    def flow(self, start: Any, *, time: Any) -> Any:
+        """Where gradient flow, `dw/dt = -∇J`, will be at `time`. It is shaped as `descent` is."""
+        time = numbers("time", time, "zero or more", lambda t: t >= 0)
+        with np.errstate(invalid="ignore"):
+            left = np.where(self.eigenvalues > 0, np.exp(-time[..., None] * self.eigenvalues), 1)
+        return self._params(self._parts(start)[(..., *[None] * time.ndim, slice(None))], left)
+
+    def expected_cost(
+        self,
+        start: Any,
+        *,
+        learning_rate: Any = 0.01,
+        batch_size: Any,
+        steps: Any,
+        momentum: Any = 0,
+        nesterov: Any = False,
+    ) -> Any:
+        """The mean cost on all the data after `steps` of `optax.sgd`, over every draw of batches.
+
+        Rows are drawn with replacement. The leading axes are the lanes', then those of `steps`.
+        """
+        steps = numbers("steps", counts("steps", steps), "under 2**62", lambda n: n < 2**62)
+        minibatches.refuse_large(len(self.reduction.center), momenta(momentum))
+        noise, errors = self._noise, self._parts(start)[..., self.eigenvalues > 0]
+        shape, lanes = _drawn(learning_rate, batch_size, momentum, nesterov, errors.shape[:-1])
+        errors = np.broadcast_to(errors, (*shape, errors.shape[-1])).reshape(len(lanes), -1)
+        wanted = steps.astype(int).ravel()
+        gaps = [
+            minibatches.expected_gap(noise, *own, wanted) for own in zip(lanes, errors, strict=True)
+        ]
+        return self.minimum + np.reshape(gaps, shape + steps.shape)
+
+    def noise_floor(
+        self,
+        *,
+        learning_rate: Any = 0.01,
+        batch_size: Any,
+        momentum: Any = 0,
+        nesterov: Any = False,
+    ) -> Any:
+        """`expected_cost` in the long run: infinite from the `stability_limit` on."""
+        shape, lanes = _drawn(learning_rate, batch_size, momentum, nesterov)
+        limit = functools.cache(lambda *own: self.stability_limit(*own[1:], batch_size=own[0]))
+        gaps = [
+            minibatches.long_run_gap(self._noise, lane) if lane.rate < limit(*lane[1:]) else np.inf
+            for lane in lanes
+        ]
+        return self.minimum + np.reshape(gaps, shape)
 
     def steps_to(
         self,
@@ -111,8 +166,8 @@ class Quadratic:
 
         It is infinite if there is none. With `hold`, it is the first of that many in a row.
         """
-        target = float(_numbers("target", target, "positive", lambda x: x > 0))
-        hold = int(_numbers("hold", hold, "a whole number from 1", lambda n: _is_count(n - 1)))
+        target = float(numbers("target", target, "positive", lambda x: x > 0))
+        hold = int(counts("hold", hold, 1))
         modes, parts = self._lanes(start, learning_rate, momentum, nesterov)
         lanes, parts = parts.shape[:-1], parts * (self.eigenvalues > 0)
         length = np.linalg.norm(parts, axis=-1, keepdims=True)
@@ -124,10 +179,22 @@ class Quadratic:
         """The factor by which each step shrinks the distance, in the long run. Above 1 it grows."""
         return np.exp(_modes(self._extremes, learning_rate, momentum, nesterov).decay.max(-1))
 
-    def stability_limit(self, momentum: Any = 0, nesterov: Any = False) -> Any:
-        """The learning rate above which the method diverges."""
-        momentum = _momentum(momentum)
-        return self.max_stable_rate * (1 + momentum) / (1 + 2 * momentum * np.asarray(nesterov))
+    def stability_limit(
+        self, momentum: Any = 0, nesterov: Any = False, *, batch_size: Any = None
+    ) -> Any:
+        """The learning rate above which the method diverges.
+
+        With `batch_size`, that is in mean square, on rows that are drawn with replacement.
+        """
+        if batch_size is None:
+            momentum, nesterov = momenta(momentum), np.asarray(nesterov)
+            return self.max_stable_rate * (1 + momentum) / (1 + 2 * momentum * nesterov)
+        shape, lanes = _drawn(1, batch_size, momentum, nesterov)
+        limits = [
+            minibatches.stability_limit(self._noise, lane, self.stability_limit(*lane[2:]))
+            for lane in lanes
+        ]
+        return np.reshape(limits, shape)[()]
 
     def best_settings(self, method: Method = "descent") -> dict[str, Any]:
         """The keywords of `optax.sgd` that give the method its smallest `contraction`."""
@@ -165,11 +232,29 @@ class Quadratic:
 
     def _lanes(self, start: Any, *settings: Any) -> tuple[Recurrence, np.ndarray]:
         """The recurrence and the start's error along each eigenvector, shape (*lanes, d)."""
-        parts, modes = self._error(start) @ self._eigen[1], _modes(self.eigenvalues, *settings)
-        if not np.isfinite(parts).all():
-            raise ValueError("The start holds NaN or infinity: give it finite numbers.")
-        parts, *fields = np.broadcast_arrays(parts, *modes)
+        parts, *fields = np.broadcast_arrays(
+            self._parts(start), *_modes(self.eigenvalues, *settings)
+        )
         return Recurrence(*fields), parts
+
+    def _parts(self, start: Any) -> np.ndarray:
+        if not np.isfinite(parts := self._error(start) @ self._eigen[1]).all():
+            raise ValueError("The start holds NaN or infinity: give it finite numbers.")
+        return parts
+
+    def _params(self, parts: np.ndarray, left: np.ndarray) -> Any:
+        """Those whose error has these shares of its `parts` left."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            error = np.where(parts == 0, 0, parts * left) @ self._eigen[1].T
+        like = jax.tree.map(lambda leaf: np.empty(leaf.shape), self.minimizer)
+        return unflatten(self.reduction.center + error, like)
+
+    @property
+    def _noise(self) -> Noise:
+        if self.rows is None:
+            raise ValueError("Minibatch theory needs a cost that is quadratic everywhere.")
+        # Its size is checked before any eigenvector is sought.
+        return self.rows.noise(self.start, self.reduction, lambda: self._eigen)
 
     def _error(self, params: Any) -> Any:
         """`params` less the minimizer, as vectors of shape (..., d)."""
@@ -199,35 +284,24 @@ class Quadratic:
 
 
 def _modes(eigenvalues: np.ndarray, rate: Any, momentum: Any, nesterov: Any) -> Recurrence:
-    rate = _numbers("learning_rate", rate, "finite and positive", lambda x: (x > 0) & (x < np.inf))
-    momentum, nesterov = _momentum(momentum), np.asarray(nesterov, bool)
-    try:
-        np.broadcast(rate, momentum, nesterov)
-    except ValueError:
-        raise ValueError(
-            f"learning_rate, momentum and nesterov have shapes {rate.shape}, {momentum.shape} and "
-            f"{nesterov.shape}, which do not broadcast. For a grid, pass rates[:, None]."
-        ) from None
+    rate, momentum, nesterov = together(
+        learning_rate=rates(rate), momentum=momenta(momentum), nesterov=np.asarray(nesterov, bool)
+    )
     return Recurrence.of(rate[..., None] * eigenvalues, momentum[..., None], nesterov[..., None])
 
 
-def _momentum(value: Any) -> np.ndarray:
-    value = 0 if value is None else value
-    return _numbers("momentum", value, "from 0 to 1", lambda x: (x >= 0) & (x <= 1))
-
-
-def _is_count(values: np.ndarray) -> np.ndarray:
-    return (values >= 0) & (values < np.inf) & (values == np.floor(values))
-
-
-def _numbers(name: str, values: Any, wanted: str, valid: Any) -> np.ndarray:
-    array = np.asarray(values)
-    if array.dtype.kind not in "iuf":
-        raise TypeError(f"{name} must be a number or an array of them, not {values!r:.60}.")
-    array = array.astype(float)
-    if not valid(array).all():
-        raise ValueError(f"{name} must be {wanted}, not {array[~valid(array)][0]:g}.")
-    return array
+def _drawn(
+    rate: Any, size: Any, momentum: Any, nesterov: Any, starts: tuple[int, ...] = ()
+) -> tuple[tuple[int, ...], list[minibatches.Lane]]:
+    """The lanes' shape, and each lane of a run on minibatches."""
+    *arrays, lanes = together(
+        learning_rate=rates(rate),
+        batch_size=counts("batch_size", size, 1),
+        momentum=numbers("momentum", momenta(momentum), "under 1 on minibatches", lambda x: x < 1),
+        nesterov=np.asarray(nesterov, bool),
+        start=np.empty(starts),
+    )
+    return lanes.shape, [*map(minibatches.Lane, *(array.ravel().tolist() for array in arrays))]
 
 
 def _ratio(numerator: float, denominator: float) -> float:

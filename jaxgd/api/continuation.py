@@ -18,7 +18,7 @@ from jaxgd.problem.settings.keywords import OWN, bind, takers
 from jaxgd.problem.start import Start
 from jaxgd.results.fit import Fit
 from jaxgd.results.history import History, joined
-from jaxgd.results.parts import Part
+from jaxgd.results.parts import BATCHES, Part
 from jaxgd.results.sweep import Sweep
 from jaxgd.solvers.optax_solver import takes_rate
 from jaxgd.verdicts.status import Status
@@ -107,6 +107,8 @@ def with_earlier_axes(grid: Grid, earlier: Sweep, given: Collection[str]) -> Gri
 def check_each(earlier: Sweep, lengths: Mapping[str, int]) -> None:
     grid = earlier.grid
     had = {name: int(grid.settings[name].max()) + 1 for name in grid.averaged[1:]}
+    if earlier.is_selection and all(lengths.get(name, 0) >= n for name, n in had.items()):
+        return
     if had != {name: n for name, n in lengths.items() if n > 1 or name not in grid.each_axes}:
         raise ValueError(
             f"The data of the sweep to continue had the `each` axes {had}, and these have "
@@ -152,4 +154,4 @@ def whole_history(part: Part, start: Any, first_step: int) -> History:
 
 
 def _for_verdicts(past: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in past.items() if name != "steps"}
+    return {name: value for name, value in past.items() if name not in ("steps", *BATCHES)}

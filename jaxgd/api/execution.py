@@ -28,7 +28,7 @@ from jaxgd.problem.rows import Mapped, has_files, map_files, mapped
 from jaxgd.problem.settings.grid import Grid
 from jaxgd.problem.settings.labels import encoded
 from jaxgd.results.fit import Interrupted
-from jaxgd.results.parts import Part
+from jaxgd.results.parts import BATCHES, Part
 from jaxgd.results.sweep import Sweep, result_of
 from jaxgd.runtime.hardware.devices import Layout, automatic, layout_of, processes_of
 from jaxgd.runtime.lockstep import in_lockstep
@@ -93,7 +93,8 @@ def execute(call: Call, plans: list[Plan], grid: Grid, devices: Any, keep: bool)
         return layout_of((plan.task, plan.start), lanes, devices, options.checkpoint is not None)
 
     def kept(part: Part) -> Part:
-        dropped = {} if keep else dict.fromkeys(LARGE_FIELDS) | {"past": {}}
+        past = {name: value for name, value in part.outcome.past.items() if name in BATCHES}
+        dropped = {} if keep else dict.fromkeys(LARGE_FIELDS) | {"past": past}
         return part._replace(outcome=dataclasses.replace(part.outcome, **dropped))
 
     def finish(plan: Plan, part: Part) -> Part:

@@ -12,7 +12,7 @@ from jaxgd.loop.task import Plan
 from jaxgd.problem.call import Call
 from jaxgd.problem.each import entries_in, index_name, of_lanes
 from jaxgd.problem.options import check_numbers
-from jaxgd.problem.settings.grid import Grid, classes, members, plain
+from jaxgd.problem.settings.grid import Grid, absent, classes, column_of, is_absent, members, plain
 from jaxgd.problem.settings.keywords import OWN, bind, takers
 from jaxgd.problem.start import Start
 from jaxgd.solvers.optax_solver import is_bare_sgd, takes_rate
@@ -25,6 +25,24 @@ def plan_groups(
     call: Call, grid: Grid, lanes: np.ndarray, apart: list[np.ndarray], prepare: Prepare
 ) -> list[Plan]:
     """Plans the chosen `lanes`. Those that differ in a column of `apart` never share a group."""
+    gaps = [mask[lanes] for mask in map(absent, grid.settings.values()) if mask.any()]
+    if not gaps:
+        return _plan_alike(call, grid, lanes, apart, prepare)
+    alike = (lanes[some] for some in members(classes(gaps, len(lanes))))
+    return [p for own in alike for p in _plan_alike(call, _given(grid, own), own, apart, prepare)]
+
+
+def _given(grid: Grid, lanes: np.ndarray) -> Grid:
+    """With the axes that these lanes have. The other lanes get the values of the first."""
+    chosen = np.where(np.isin(np.arange(grid.lanes), lanes), np.arange(grid.lanes), lanes[0])
+    pairs = ((name, column[chosen]) for name, column in grid.settings.items())
+    return grid._replace(settings={n: column_of(n, [*v]) for n, v in pairs if not is_absent(v[0])})
+
+
+def _plan_alike(
+    call: Call, grid: Grid, lanes: np.ndarray, apart: list[np.ndarray], prepare: Prepare
+) -> list[Plan]:
+    """For lanes that have the same axes."""
     columns = _taken(call, grid)
     traceable = [name for name, column in columns.items() if is_traceable(name, column, call)]
 
@@ -98,7 +116,4 @@ def axes_of(role: str, call: Call, grid: Grid) -> tuple[str, ...]:
 
 
 def cost_axes(call: Call, grid: Grid) -> tuple[str, ...]:
-    """The axes along which the cost itself changes, so that its values cannot be compared."""
-    names = dict.fromkeys([*axes_of("cost", call, grid), *grid.settings.keys() & {"l1"}])
-    varied = (name for name in names if classes([grid.settings[name]], grid.lanes).any())
-    return tuple(name for name in varied if name != "seed")  # which is averaged over
+    return tuple(dict.fromkeys([*axes_of("cost", call, grid), *grid.settings.keys() & {"l1"}]))

@@ -9,6 +9,7 @@ from jaxgd.api import continuation
 from jaxgd.api.execution import execute, read_call, takes_options
 from jaxgd.api.groups import call_of
 from jaxgd.api.planning import plan, with_automatic_rates
+from jaxgd.core.checks.inputs import bound_keywords
 from jaxgd.core.keys import bits_as_keys
 from jaxgd.core.precision import accurate_products, lenient
 from jaxgd.core.vectors import take
@@ -20,6 +21,7 @@ from jaxgd.problem.each import has_marks
 from jaxgd.problem.settings.grid import Grid, plain
 from jaxgd.results.fit import ConvergenceError, Fit
 from jaxgd.results.parts import part_of
+from jaxgd.solvers.optax_solver import is_sgd
 from jaxgd.verdicts.diagnosis import Failure, diagnose
 from jaxgd.verdicts.status import healthy
 
@@ -91,4 +93,7 @@ def _message(plan: Plan, fit: Fit) -> str:
         plan.method.is_plain_descent,
         task.solver.has_line_search or task.solver.is_second_order,
     )
-    return diagnose(Failure(plan.call, task.criteria, fit, cost, start, *solver))
+    optimizer = plan.call.options.optimizer
+    sgd = {n: v for n, v in bound_keywords(optimizer).items() if n in ("momentum", "nesterov")}
+    sgd = sgd if is_sgd(optimizer) else None
+    return diagnose(Failure(plan.call, task.criteria, fit, cost, start, *solver, sgd))

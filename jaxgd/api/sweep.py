@@ -40,7 +40,8 @@ def sweep(
             `jaxgd.each` marks a start or a data argument that has an entry for each lane.
         learning_rate: Many rates, which are the grid's first axis, or one for all lanes.
         over: A dict of axes, for a grid whose last axis varies fastest. A list of dicts or a data
-            frame gives exact points. A name goes to each of the cost, the start function and the
+            frame gives exact points, whose names may differ if each has its "optimizer".
+            A name goes to each of the cost, the start function and the
             optimizer function that has a parameter of that name, and to a score or a record that
             has one with no default. Where it clashes with one of optax's own, write "cost.eps" or
             "optimizer.eps". jaxgd itself also takes "learning_rate", "seed", "batch_size",
@@ -83,8 +84,8 @@ def sweep(
         raise ValueError(
             "prune=True halves the settings at shares of the run: pass steps or epochs."
         )
-    if prune and grid.cost_axes and call.options.score is None:
-        raise ranking.incomparable(grid.cost_axes)
+    if prune and grid.varied_cost_axes and call.options.score is None:
+        raise ranking.incomparable(grid.varied_cost_axes)
 
     if isinstance(start, Sweep):
         plans = continuation.plan_rest(call, grid, start)

@@ -1,8 +1,7 @@
 """Runs the comparison: tunes each optimizer, times it, and sets the theory beside it."""
 
-import functools
 import numbers
-import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,55 +9,106 @@ import numpy as np
 import optax
 
 from jaxgd.analytic import Problem
-from jaxgd.api.minimize import minimize
-from jaxgd.comparison import entries
+from jaxgd.comparison import entries, to_target
 from jaxgd.comparison.entries import Entry
 from jaxgd.comparison.results import Comparison, Standing
 from jaxgd.comparison.rounds import Trial, tune
+from jaxgd.comparison.timing import seconds
 from jaxgd.comparison.tracking import hold
 from jaxgd.core.vectors import coarsest_eps
 from jaxgd.problem.options import Options
+from jaxgd.search.sampling import check_count
+from jaxgd.search.tune import refuse_single_pass
 from jaxgd.solvers.optax_solver import is_sgd
 
 _USUAL = (*entries.METHODS, optax.adam)
+_TRAINING = "batch_size", "replace", "model_state", "has_aux", "bounds", "project", "fast"
 
 
 def compare(
-    problem: Problem,
+    problem: Problem | Callable[..., Any],
+    *arguments: Any,
     optimizers: Any = _USUAL,
-    *,
-    target: float = 1e-4,
+    target: float | None = None,
     learning_rate: Any = None,
     max_steps: int = 20_000,
     progress: bool = True,
+    **options: Any,
 ) -> Comparison:
-    """Tunes each optimizer by sweeps, and ranks them by their steps to a target error.
+    """Tunes each optimizer by sweeps, and ranks them by their steps to a target.
 
-    A grid is only where tuning begins: it is widened while its winner lies on the edge, and then
-    refined around the winner.
+    `compare(problem, optimizers)` holds them to a known answer, on full batches.
+    `compare(cost, start, *data, score=..., target=...)` needs none, and ranks by the median over
+    seeds. A grid is only where tuning begins: it is widened while its winner lies on the edge, and
+    then refined around the winner.
 
     Args:
-        problem: From `jaxgd.analytic.problems` or `jaxgd.analytic.problem`.
+        problem: From `jaxgd.analytic.problems` or `jaxgd.analytic.problem`. Or a cost, which the
+            start and the data follow.
         optimizers: A list, or a dict by name. Each is "descent", "heavy_ball" or "nesterov"; a
             function such as `optax.adam`, whose learning rate is tuned; a pair of either and a
             dict of more axes to tune; or a ready transformation, which runs as it is.
-        target: The distance to the minimizer, as a share of the start's, that a run must reach
-            and then keep for a quarter as long again, and at least ten steps. Where the
-            minimum is flat, or a run finds one as low elsewhere, it is the gap in cost instead.
-        learning_rate: The first grid of rates. By default it follows the problem's scale.
+        target: For a problem, the distance to the minimizer, as a share of the start's, that a run
+            must reach and then keep for a quarter as long again, and at least ten steps. It is
+            1e-4 by default. Where the minimum is flat, or a run finds one as low elsewhere, it is
+            the gap in cost instead. For a cost, the score to reach.
+        learning_rate: The first grid of rates. By default it follows a problem's scale.
         max_steps: The most steps that a run may take.
         progress: False hides the bar that a long sweep shows.
+        **options: For a cost: `score`; `trials`, the settings that each optimizer may try, by
+            default 64; `seeds`, how many the winners run on, by default 5; and those options of
+            `minimize` that say what is trained, such as `batch_size` and `model_state`.
     """
+    Options(max_steps=max_steps)
     if not isinstance(problem, Problem):
+        workload, trials, seeds = _workload(problem, arguments, target, max_steps, options)
+        workload.options["progress"] = progress
+        field = entries.read(None, optimizers, learning_rate)
+        standings = [to_target.standing(workload, entry, trials, seeds) for entry in field]
+        ranked = tuple(sorted(standings, key=lambda s: (s.steps, s.error)))
+        name = getattr(getattr(problem, "func", problem), "__name__", "cost")
+        return Comparison(ranked, workload.target, name, "score")
+    if options or len(arguments) > 1:
         raise TypeError(
-            f"compare takes a problem with a known answer, not {problem!r:.60}. Make one with "
-            "jaxgd.analytic.problem(cost, start, *data)."
+            f"compare on a problem takes no {next(iter(options), 'data')}. For minibatches or a "
+            "score, pass its cost, start and data, with score= and target=."
         )
+    target = 1e-4 if target is None else target
     if not (isinstance(target, numbers.Real) and 0 < target < 1):
         raise ValueError(f"target is a relative error between 0 and 1, not {target!r}.")
-    Options(max_steps=max_steps)
-    field = entries.read(problem, optimizers, learning_rate)
+    field = entries.read(problem, arguments[0] if arguments else optimizers, learning_rate)
+    return _on_problem(problem, field, target, max_steps, progress)
 
+
+def _workload(
+    cost: Any, arguments: Any, target: Any, steps: int, options: dict[str, Any]
+) -> tuple[to_target.Workload, int, int]:
+    """With the numbers of trials and of seeds."""
+    if not (callable(cost) and arguments and callable(score := options.pop("score", None))):
+        raise TypeError(
+            f"compare takes a problem with a known answer, not {cost!r:.60}. Make one with "
+            "jaxgd.analytic.problem(cost, start, *data), or pass those with score= and target=."
+        )
+    if not (isinstance(target, numbers.Real) and np.isfinite(float(target)) and steps):
+        raise ValueError(f"target is the score to reach within max_steps, not {target!r}.")
+    check_count("trials", trials := options.pop("trials", 64))
+    check_count("seeds", seeds := options.pop("seeds", 5))
+    if unknown := options.keys() - _TRAINING:
+        raise TypeError(
+            f"compare has no option {unknown.pop()!r}. Its length is max_steps, and of minimize's "
+            f"options it takes {', '.join(_TRAINING)}."
+        )
+    refuse_single_pass(arguments)
+    return (
+        to_target.Workload((cost, *arguments), score, float(target), steps, options),
+        trials,
+        seeds,
+    )
+
+
+def _on_problem(
+    problem: Problem, field: list[Entry], target: float, max_steps: int, progress: bool
+) -> Comparison:
     def trials(error: Any) -> list[Trial]:
         return [tune(problem, entry, error, target, max_steps, progress) for entry in field]
 
@@ -91,34 +141,21 @@ def _is_elsewhere(problem: Problem, trial: Trial, target: float) -> bool:
 def _standing(
     problem: Problem, entry: Entry, trial: Trial, target: float, by_gap: bool
 ) -> Standing:
+    arguments = problem.cost, problem.start, *problem.data
     return Standing(
         entry.name,
         trial.settings,
         float(trial.steps),
         float(trial.gradients),
-        _seconds(problem, entry, trial) if trial.steps < np.inf else np.nan,
+        seconds(arguments, entry.optimizer, trial.settings, int(trial.steps))
+        if trial.steps < np.inf
+        else np.nan,
         _measured_contraction(trial, target),
         *((np.nan, np.nan, np.nan) if by_gap else _theory(problem, entry, trial, target)),
         float(trial.error),
         trial.history,
         trial.edges,
     )
-
-
-def _seconds(problem: Problem, entry: Entry, trial: Trial) -> float:
-    optimizer, settings = entry.optimizer, trial.settings
-    optimizer = functools.partial(optimizer, **settings) if settings else optimizer
-    options = {"steps": int(trial.steps), "history": False, "check": False, "progress": False}
-
-    def once() -> float:
-        began = time.perf_counter()
-        fit = minimize(
-            problem.cost, problem.start, *problem.data, optimizer=optimizer, fast=False, **options
-        )
-        jax.block_until_ready(fit.params)
-        return time.perf_counter() - began
-
-    return min(once() for _ in range(3))  # the first compiles
 
 
 def _measured_contraction(trial: Trial, target: float) -> float:

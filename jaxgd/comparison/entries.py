@@ -10,11 +10,13 @@ import optax
 from jaxgd.analytic import Problem, sharpness
 from jaxgd.core.checks.inputs import keywords
 from jaxgd.core.vectors import flatten
-from jaxgd.problem.optimizers import is_ready
+from jaxgd.problem.optimizers import IN_OPTAX, is_ready
+from jaxgd.problem.settings.grid import is_distribution
 from jaxgd.solvers.optax_solver import is_sgd, needs_rate
 
 _POINTS = 13
 _MOMENTA = {"momentum": 1 - np.geomspace(1, 1e-3, _POINTS)}
+_ANY_RATES = np.geomspace(1e-4, 10, _POINTS)
 METHODS = {
     "descent": (optax.sgd, {}),
     "heavy_ball": (optax.sgd, _MOMENTA),
@@ -28,7 +30,12 @@ class Entry(NamedTuple):
     axes: dict[str, Any]
 
 
-def read(problem: Problem, optimizers: Any, rates: Any) -> list[Entry]:
+def axis_name(setting: str) -> str:
+    """In a sweep, whose cost may have a keyword of the same name."""
+    return setting if setting == "learning_rate" else f"optimizer.{setting}"
+
+
+def read(problem: Problem | None, optimizers: Any, rates: Any) -> list[Entry]:
     single = isinstance(optimizers, str) or is_ready(optimizers)
     if isinstance(optimizers, Mapping):
         named = [(str(name), given) for name, given in optimizers.items()]
@@ -63,6 +70,7 @@ def _entry(name: str, given: Any) -> Entry:
     if isinstance(optimizer, str) and optimizer in METHODS:
         optimizer, usual = METHODS[optimizer]
         axes = {**usual, **axes}
+    optimizer = IN_OPTAX.get(optimizer, optimizer) if isinstance(optimizer, str) else optimizer
     if not (is_ready(optimizer) or callable(optimizer)):
         raise TypeError(
             f"{optimizer!r:.60} is not an optimizer. Pass one of {list(METHODS)}, a function such "
@@ -76,13 +84,14 @@ def _entry(name: str, given: Any) -> Entry:
     return Entry(name, optimizer, dict(axes))
 
 
-def _with_rates(entry: Entry, problem: Problem, rates: Any) -> Entry:
+def _with_rates(entry: Entry, problem: Problem | None, rates: Any) -> Entry:
     """Adds the learning rate as an axis, if the optimizer needs one."""
     if not needs_rate(entry.optimizer) or "learning_rate" in entry.axes:
         return entry
     if rates is None:
-        rates = _usual_rates(problem, is_sgd(entry.optimizer))
-    return entry._replace(axes={"learning_rate": np.atleast_1d(rates), **entry.axes})
+        rates = _ANY_RATES if problem is None else _usual_rates(problem, is_sgd(entry.optimizer))
+    rates = rates if is_distribution(rates) else np.atleast_1d(rates)
+    return entry._replace(axes={"learning_rate": rates, **entry.axes})
 
 
 def _usual_rates(problem: Problem, sgd: bool) -> np.ndarray:

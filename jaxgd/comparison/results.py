@@ -31,6 +31,9 @@ class Standing:
         error: The relative error where it ended.
         history: Its cost and its "error", at up to 255 steps.
         edges: The settings whose best value was still on the grid's rim when tuning ended.
+        seed_steps, seed_seconds: With a target score, each seed's steps and seconds. `steps` and
+            `seconds` are then their medians, `error` is that of the lowest scores, and `history`
+            has each seed's "score".
     """
 
     name: str = static()
@@ -45,6 +48,8 @@ class Standing:
     error: float
     history: History
     edges: tuple[str, ...] = static()
+    seed_steps: Any = None
+    seed_seconds: Any = None
 
     @property
     def reached(self) -> bool:
@@ -61,7 +66,7 @@ class Comparison:
 
     Attributes:
         measure: What the error is, as a share of the start's: the "distance" to the minimizer, or
-            the "gap" in cost above the minimum.
+            the "gap" in cost above the minimum. Or else it is the "score" itself.
     """
 
     standings: tuple[Standing, ...]
@@ -72,8 +77,9 @@ class Comparison:
     @property
     def best(self) -> Standing:
         if not self[0].reached:
+            measure = "a score" if self.measure == "score" else "an error"
             raise ValueError(
-                f"No optimizer reached an error of {self.target:g}; the lowest was "
+                f"No optimizer reached {measure} of {self.target:g}; the lowest was "
                 f"{self[0].error:.3g}. Raise max_steps or the target, or turn on float64."
             )
         return self[0]
@@ -102,11 +108,40 @@ class Comparison:
             )
             for s in self
         ]
+        figures = self._over_seeds() if self.measure == "score" else figures
         names = np.array([standing.name for standing in self])
         return {"optimizer": names, **figures, "settings": np.array(settings)}
 
+    def _over_seeds(self) -> dict[str, np.ndarray]:
+        figures = {}
+        for name in ("steps", "seconds"):
+            each = np.array([getattr(standing, f"seed_{name}") for standing in self])
+            figures[name] = np.array([getattr(standing, name) for standing in self])
+            figures |= {f"{name}_min": each.min(1), f"{name}_max": each.max(1)}
+        reached = np.array([np.isfinite(standing.seed_steps).sum() for standing in self])
+        return figures | {"reached": reached, "score": np.array([s.error for s in self])}
+
+    def _shown_over_seeds(self) -> tuple[str, dict[str, list[str]]]:
+        table, seeds = self.columns(), len(self[0].seed_steps)
+
+        def spread(name: str, unit: float, form: str) -> list[str]:
+            rows = zip(*(unit * table[name + end] for end in ("", "_min", "_max")), strict=True)
+            text = "{:{f}} ({:{f}} to {:{f}})".format
+            return [text(*row, f=form) if row[0] < np.inf else "-" for row in rows]
+
+        return f"{self.problem_name}: to a score of {self.target:g}, over {seeds} seeds", {
+            "optimizer": table["optimizer"].tolist(),
+            "median steps (range)": spread("steps", 1, ",.0f"),
+            "median ms (range)": spread("seconds", 1e3, ",.1f"),
+            "reached": [f"{count} of {seeds}" for count in table["reached"]],
+            "lowest score": [*map(cell, table["score"])],
+            "settings": table["settings"].tolist(),
+        }
+
     def _shown(self) -> tuple[str, dict[str, list[str]]]:
         """A title and a narrow table."""
+        if self.measure == "score":
+            return self._shown_over_seeds()
 
         def missed(error: float) -> str:
             return f"ended at {error:.1e}" if error < np.inf else "failed"

@@ -6,11 +6,12 @@ import numpy as np
 
 from jaxgd.analytic import Problem
 from jaxgd.api.sweep import sweep
-from jaxgd.comparison.entries import Entry
+from jaxgd.comparison.entries import Entry, axis_name
 from jaxgd.comparison.tracking import hold, tracked
 from jaxgd.problem.settings import grid as grids
 from jaxgd.results.history import History
 from jaxgd.search.axes import Axis
+from jaxgd.search.rounds import Axes, Lead, search
 from jaxgd.verdicts.status import Status
 
 _MOST_ROUNDS = 30
@@ -37,18 +38,19 @@ def tune(
     optimizer = tracked(entry.optimizer, error, target)
     axes = {name: Axis.of(name, values) for name, values in entry.axes.items()}
     budget, most, trials = _SHORTEST, int(max_steps + hold(max_steps)), []
-    while len(trials) < _MOST_ROUNDS:
-        trial = _round(problem, error, optimizer, axes, min(budget, most), progress)
-        trials.append(trial)
+
+    def run_round(axes: Axes) -> Lead | None:
+        nonlocal budget
+        trials.append(trial := _round(problem, error, optimizer, axes, min(budget, most), progress))
         if trial.steps < np.inf:  # no later round need go on for longer than this took
             budget = max(_SHORTEST, int(1.02 * trial.steps + hold(trial.steps)))
         elif budget < most:
             budget *= 4
-            axes |= {name: axes[name].around(trial.settings[name]) for name in trial.edges}
-            continue
-        if not trial.edges and all(axis.fine for axis in axes.values()):
-            break
-        axes = {name: axis.around(trial.settings[name]) for name, axis in axes.items()}
+            return Lead(trial.settings, trial.edges)
+        is_done = not trial.edges and all(axis.fine for axis in axes.values())
+        return None if is_done else Lead(trial.settings, axes.keys())
+
+    search(axes, run_round, _MOST_ROUNDS)
     return min(reversed(trials), key=lambda trial: trial.steps)
 
 
@@ -60,7 +62,7 @@ def _round(
     steps: int,
     progress: bool,
 ) -> Trial:
-    keys = {name: name if name == "learning_rate" else f"optimizer.{name}" for name in axes}
+    keys = {name: axis_name(name) for name in axes}
     over = {key: axes[name].values for name, key in keys.items()}
     runs = sweep(
         problem.cost,

@@ -1,5 +1,6 @@
 """Plots against the step."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,16 +10,22 @@ from jaxgd.analytic import Problem, Quadratic
 from jaxgd.comparison import Comparison
 from jaxgd.core.vectors import coarsest_eps
 from jaxgd.plot import style
+from jaxgd.plot.groups import Group, band, groups, name_the_band
+from jaxgd.plot.predictions import SGD
 from jaxgd.plot.style import Runs, Trace
+from jaxgd.problem.settings.grid import absent, classes
+from jaxgd.problem.settings.labels import table_labels
+from jaxgd.results import ranking
+from jaxgd.verdicts.status import Status
 
 _HEADROOM = 100  # how far above its start a diverging run is followed
-_SGD = ("learning_rate", "momentum", "nesterov")
 
 
 def cost(
     runs: Runs,
     exact: Quadratic | Problem | None = None,
     *,
+    by: str | Sequence[str] | None = None,
     metric: str = "cost",
     theory: bool = True,
     ax: Any = None,
@@ -28,14 +35,19 @@ def cost(
 
     Args:
         exact: Draws the gap above its minimum. If it is quadratic, dots mark the exact curve of
-            `optax.sgd` from its start, at each run's settings.
+            `optax.sgd` from its start, at each run's settings: its expected cost, if it drew
+            minibatches with `replace=True`.
+        by: Axes of a sweep. Each of their values gets a line for its best setting, which is the
+            mean over seeds, in a band.
         metric: Draws this entry of the history in place of the cost.
         theory: False leaves out the exact curve, as for another optimizer or other starts.
         **settings: `learning_rate`, `momentum` or `nesterov` for the exact curve, where the run
             does not know them, as with a ready optimizer.
     """
-    traces, quadratic = style.traces(runs), style.quadratic_of(exact)
-    if unknown := settings.keys() - set(_SGD):
+    title, grouped, bands = _best_of_groups(runs, by, metric) if by else (None, [], [])
+    traces = [trace for trace, _ in bands] if by else style.traces(runs)
+    quadratic = style.quadratic_of(exact)
+    if unknown := settings.keys() - set(SGD):
         raise TypeError(f"plot.cost has no option {unknown.pop()!r}.")
     for trace in traces:
         if np.ndim(trace.values.get(metric, 0)) != 1:
@@ -52,21 +64,58 @@ def cost(
     # Far outside the frame, a value only has to give its line a direction.
     far = 1e6 * max(abs(low), abs(high))
     lines = [np.c_[t.step, np.clip(v, -far, far)] for t, v in zip(traces, values, strict=True)]
-    style.draw_lines(ax, traces, lines)
+    style.draw_lines(ax, traces, lines, looks=[group.look for group in grouped])
+    for group, (trace, seeds) in zip(grouped, bands, strict=True):
+        ends = band(seeds) - (exact.minimum if gaps and exact else 0)
+        _fill(ax, trace.step, np.clip(ends, -far, far), group.look["color"])
+    name_the_band(ax, max((len(seeds) for _, seeds in bands), default=0))
     if gaps and theory and quadratic is not None:
         _exact_curves(ax, quadratic, traces, lines, settings, far)
     ends = [trace.step.max(initial=0) for trace in traces if not trace.failed]
     if ends and max(ends) > max(1000, 30 * min(ends)):
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
         ax.set_xlim(0, None)
-    style.legend(ax, loc="lower left" if len(traces) > style.MOST_NAMED else "best")
+    style.legend(ax, loc="lower left" if len(traces) > style.MOST_NAMED else "best", title=title)
     return ax
+
+
+def _best_of_groups(runs: Any, by: Any, metric: str) -> tuple[str, list[Group], list[Any]]:
+    """For each group, the mean trace of its best setting, and the metric in each of its seeds."""
+    (title, found), bands = groups(runs, by), []
+    for group in found:
+        own = runs[group.lanes]
+        setting = ranking.setting_numbers(own.grid)
+        if setting.any() and own.score is None and own.grid.varied_cost_axes:
+            raise ranking.incomparable(own.grid.varied_cost_axes)
+        values = own.cost if own.score is None else own.score
+        seeds = own[setting == ranking.tally(setting, values, own.healthy).order()[0]]
+        first, label = style.traces(seeds[:1])[0], group.label
+        for name in (name for name in own.settings if name not in own.grid.averaged):
+            value = table_labels(name, seeds.settings[name])[0]
+            if (
+                classes([own.settings[name]], len(own)).any()
+                and not absent(seeds.settings[name])[0]
+            ):
+                label += f", {style.axis_name(name)} {style.short(value)}"
+        kept = ~np.isnan(seeds.history.cost).any(0)  # while every seed is running
+        names = (name for name in first.values if name in ("cost", "gap", metric))
+        each = {name: np.asarray(seeds.history[name], float)[:, kept] for name in names}
+        means = first.values | {name: column.mean(0) for name, column in each.items()}
+        mean = Trace(label, seeds.history.step[kept], means, Status(seeds.status.max()), *first[4:])
+        bands.append((mean, each.get(metric)))
+    return title, found, bands
+
+
+def _fill(ax: Any, step: np.ndarray, ends: np.ndarray, colour: Any) -> None:
+    ax.fill_between(step, *ends, color=colour, alpha=0.2, linewidth=0)
 
 
 def comparison(result: Comparison, *, ax: Any = None) -> Any:
     """Each tuned optimizer's error against the step, with the best slope that theory allows it."""
     if not isinstance(result, Comparison):
         raise TypeError(f"This plot takes the result of jaxgd.compare, not {result!r:.60}.")
+    if result.measure == "score":
+        return _scores(result, style.axes(ax))
     ax, ends = style.axes(ax), [standing.history.step.max() for standing in result]
     for i, standing in enumerate(result):
         steps = f"{standing.steps:,.0f} steps" if standing.reached else "not reached"
@@ -92,6 +141,28 @@ def comparison(result: Comparison, *, ax: Any = None) -> Any:
     return ax
 
 
+def _scores(result: Comparison, ax: Any) -> Any:
+    """The median over seeds, in a band."""
+    shown = [np.array([result.target])]
+    for i, standing in enumerate(result):
+        steps = f"{standing.steps:,.0f} steps" if standing.reached else "not reached"
+        step = standing.history.step
+        scores = np.nan_to_num(standing.history["score"], nan=1e30, posinf=1e30)
+        look, median = style.series(i) | {"markevery": 0.1}, np.median(scores, axis=0)
+        ax.plot(step, median, label=f"{style.text(standing.name)}: {steps}", **look)
+        _fill(ax, step, band(scores), look["color"])
+        shown.append(np.minimum(median, max(median[0], result.target)))
+    ax.axhline(result.target, color="black", linestyle="--", linewidth=0.8, label="target")
+    name_the_band(ax, len(result[0].seed_steps))
+    low, high = np.concatenate(shown).min(), np.concatenate(shown).max()
+    logarithmic = bool(low > 0 and high > 5 * low)
+    ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+    ax.set(yscale="log" if logarithmic else "linear", ylim=_padded(low, high, logarithmic))
+    ax.set(xlim=(0, None), xlabel="step", ylabel="score")
+    style.legend(ax)
+    return ax
+
+
 def _gap(trace: Trace, exact: Any) -> np.ndarray:
     """NaN where the rounding of the cost hides it. A recorded gap has no such floor."""
     if "gap" in trace.values:
@@ -103,9 +174,12 @@ def _gap(trace: Trace, exact: Any) -> np.ndarray:
 
 
 def _limits(traces: list[Trace], values: list[np.ndarray]) -> tuple[float, float]:
-    """The range to show. Runs that failed may widen it only so far."""
+    """The range to show. Spikes and runs that failed may widen it only so far."""
     finite = [v[np.isfinite(v)] for v in values]
-    sound = [v[:1] if trace.failed else v for trace, v in zip(traces, finite, strict=True)]
+    sound = [
+        v[:1] if trace.failed else _without_spikes(v)
+        for trace, v in zip(traces, finite, strict=True)
+    ]
     sound, every = np.concatenate(sound), np.concatenate(finite)
     if not sound.size:
         return np.nan, np.nan
@@ -116,6 +190,12 @@ def _limits(traces: list[Trace], values: list[np.ndarray]) -> tuple[float, float
         low = positive.min()
         return low, min(every.max(), high * (_HEADROOM if high > 20 * low else 1.5))
     return max(every.min(), low - (high - low)), min(every.max(), high + (high - low))
+
+
+def _without_spikes(values: np.ndarray) -> np.ndarray:
+    if not values.size:
+        return values
+    return np.minimum(values, max(values[0], values[-1], np.quantile(values, 0.9, method="lower")))
 
 
 def _padded(low: float, high: float, logarithmic: bool) -> np.ndarray:
@@ -133,15 +213,21 @@ def _exact_curves(
         chosen = np.unique(sound[np.linspace(0, len(sound) - 1, min(6, len(sound))).astype(int)])
     label, first = "exact descent", exact.gap(jax.device_get(exact.start))
     for trace, line in ((traces[i], lines[i]) for i in chosen):
-        own = {name: trace.settings[name] for name in _SGD if name in trace.settings} | given
+        own = {name: trace.settings[name] for name in SGD if name in trace.settings} | given
         if "learning_rate" not in own or not len(line):
+            continue
+        if trace.drawn > 0:
+            mean = exact.expected_cost(exact.start, batch_size=trace.drawn, steps=trace.step, **own)
+            gap = np.clip(mean - exact.minimum, None, far)
+            ax.plot(trace.step, gap, ":", color="black", label=label and "exact mean", zorder=3)
+            label = None
             continue
         seen = line[0, 1] if trace.step[0] == 0 else np.nan  # also NaN where rounding hides it
         if abs(seen - first) > 1e-3 * first + 1e-5 * abs(exact.minimum):
             raise ValueError(
                 f"The run starts {seen:.6g} above the minimum, but exact starts {first:.6g} "
-                "above it. Make exact from the run's own cost, start and data. With minibatches "
-                "or random starts, pass theory=False."
+                "above it. Make exact from the run's own cost, start and data. With shuffled "
+                "minibatches or random starts, pass theory=False."
             )
         gap = exact.gap(exact.descent(exact.start, steps=trace.step, **own))
         ax.plot(trace.step, np.clip(gap, None, far), ":", color="black", label=label, zorder=3)

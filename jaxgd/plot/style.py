@@ -9,6 +9,7 @@ import numpy as np
 from jaxgd.analytic import Problem, Quadratic
 from jaxgd.core.display import cell
 from jaxgd.core.extras import require
+from jaxgd.plot.predictions import drawn_sizes
 from jaxgd.results.fit import Fit
 from jaxgd.results.sweep import Sweep
 from jaxgd.verdicts.status import Status, healthy
@@ -48,7 +49,7 @@ def text(value: Any) -> str:
 
 
 def axis_name(name: str) -> str:
-    return "learning rate" if name == "learning_rate" else text(name)
+    return name.replace("_", " ") if name in ("learning_rate", "batch_size") else text(name)
 
 
 def verdict_name(status: Any) -> str:
@@ -86,6 +87,7 @@ class Trace(NamedTuple):
     values: dict[str, np.ndarray]  # the cost and the metrics, at each step
     status: Status
     settings: dict[str, Any]
+    drawn: int  # as `drawn_size` gives it
 
     @property
     def failed(self) -> bool:
@@ -102,37 +104,44 @@ class Trace(NamedTuple):
 def traces(runs: Runs) -> list[Trace]:
     if isinstance(runs, Sweep):
         varied = [name for name, column in runs.settings.items() if len(set(map(cell, column))) > 1]
-        found = []
+        found, sizes = [], drawn_sizes(runs)
         for i, status in enumerate(runs.status):
             settings = {name: column[i] for name, column in runs.settings.items()}
             label = ", ".join(f"{axis_name(name)} {short(settings[name])}" for name in varied)
-            found.append(_trace(label, runs.history.of_lanes(i), status, settings))
+            found.append(_trace(label, runs.history.of_lanes(i), status, settings, sizes[i]))
         return found
     named = {"": runs} if isinstance(runs, Fit) else runs
     if not (isinstance(named, Mapping) and {type(fit) for fit in named.values()} == {Fit}):
         raise TypeError(f"Pass a Fit, a Sweep, or a dict of Fits by name, not {runs!r:.60}.")
-    return [_trace(text(name), f.history, f.status, dict(f.settings)) for name, f in named.items()]
+    return [
+        _trace(text(name), fit.history, fit.status, dict(fit.settings), drawn_sizes(fit))
+        for name, fit in named.items()
+    ]
 
 
 def short(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float | np.floating) else text(value)
 
 
-def _trace(label: str, history: Any, status: Any, settings: dict[str, Any]) -> Trace:
+def _trace(label: str, history: Any, status: Any, settings: dict[str, Any], drawn: int) -> Trace:
     if not len(history.step):
         raise ValueError('The run kept no history: leave out history=False and keep="costs".')
     kept = ~np.isnan(history.cost)
     values = {name: np.asarray(history[name], float)[kept] for name in ("cost", *history.metrics)}
-    return Trace(label, np.asarray(history.step)[kept], values, Status(int(status)), settings)
+    return Trace(
+        label, np.asarray(history.step)[kept], values, Status(int(status)), settings, drawn
+    )
 
 
-def draw_lines(ax: Any, runs: list[Trace], lines: list[np.ndarray], marks: int = 12) -> None:
+def draw_lines(
+    ax: Any, runs: list[Trace], lines: list[np.ndarray], marks: int = 12, looks: Any = ()
+) -> None:
     """A line of shape (points, 2) for each run: named if they are few, and else shaded."""
     if len(runs) <= MOST_NAMED:
         for i, (run, line) in enumerate(zip(runs, lines, strict=True)):
             evenly = np.linspace(run.step.min(initial=0), run.step.max(initial=0), marks)
             at = np.unique(np.searchsorted(run.step, evenly))
-            look = series(i) | {"markevery": at[at < len(line)].tolist()}
+            look = (looks[i] if looks else series(i)) | {"markevery": at[at < len(line)].tolist()}
             ax.plot(*line.T, "--" if run.failed else "-", label=run.caption, **look)
         return
     collection = matplotlib("collections").LineCollection

@@ -27,7 +27,7 @@ class Call:
     data: tuple[Any, ...]  # one lane's; of a memory map, only the shape
     options: Options
     all_data: tuple[Any, ...] = ()  # if some arrays are `Entries` or `Mapped`
-    stream: Any = None  # its `Source`, whose first batch is `data`
+    stream: Any = None  # its `BatchSource`, whose first batch is `data`
     each_axes: tuple[str, ...] = ()
     conventions: Conventions = dataclasses.field(default_factory=Conventions)
     swept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a vector for each name

@@ -114,10 +114,3 @@ def rows_of(data: Any, rows: Array) -> Any:
         return leaf.at[rows].get(mode="promise_in_bounds", out_sharding=whole)
 
     return jax.tree.map(gather, data, is_leaf=lambda node: is_entries(node) or is_mapped(node))
-
-
-def with_rows(data: Any, rows: int) -> Any:
-    """The shapes of so many rows."""
-    return jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), data
-    )

@@ -17,10 +17,10 @@ from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.tracing.pieces import Pieces
 from jaxgd.core.tracing.staging import Program, Staged, stage
 from jaxgd.core.tuning import tuning
-from jaxgd.core.vectors import take
+from jaxgd.core.vectors import take, with_rows
 from jaxgd.problem.call import Call
 from jaxgd.problem.objective import without_state
-from jaxgd.problem.rows import has_files, rows_of, with_rows
+from jaxgd.problem.rows import has_files, rows_of
 
 Stager = Callable[[Any], Staged]
 """Stages the user's cost on data of some shapes."""

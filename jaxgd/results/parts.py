@@ -12,6 +12,9 @@ from jaxgd.loop.ending.outcome import Outcome
 from jaxgd.loop.task import Plan
 from jaxgd.results.history import History, history_of
 
+BATCHES = "batch_size", "replace"
+"""The entries of an outcome's `past` that say how its minibatches were drawn, for the plots."""
+
 
 class Part(NamedTuple):
     """Lanes that have ended, and whose parameters have the same shapes."""
@@ -29,6 +32,9 @@ def part_of(plan: Plan, lanes: np.ndarray, outcome: Outcome, buffers: Any, final
     past = {name: xp.where(wanted, outcome.past[name], 0) for name in ("first_cost", "first_size")}
     if plan.call.first_length is not None:
         past["steps"] = np.full(wanted.shape, plan.call.first_length, np.int32)
+    if (size := (options := plan.call.options).batch_size) is not None:
+        past["batch_size"] = np.full(wanted.shape, size, np.int32)
+        past["replace"] = np.full(wanted.shape, options.replace)
     recorded = recorded[recorded <= (plan.last_step if plan.traced else outcome.steps.max())]
     history = history_of(recorded, buffers, final, outcome.steps, plan.first_step)
     outcome = dataclasses.replace(outcome, past={**outcome.past, **past})

@@ -56,3 +56,8 @@ def report_of(step: int, parts: Sequence[StepEntries], grid: Grid) -> Report:
         return Report(step, settings, cost, metrics, lanes)
     settings, metrics = ({n: plain(v[0]) for n, v in each.items()} for each in (settings, metrics))
     return Report(step, settings, plain(cost[0]), metrics)
+
+
+def is_truth_value(answer: Any) -> bool:
+    """Only such an answer of a callback can end a run. A logger may return a count."""
+    return isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_

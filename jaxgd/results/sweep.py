@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
@@ -14,20 +14,24 @@ from jaxgd.core.keys import bits_as_keys
 from jaxgd.core.pytrees import pytree, static
 from jaxgd.core.vectors import take
 from jaxgd.loop.ending.outcome import LARGE_FIELDS, Outcome
-from jaxgd.problem.settings.grid import Grid, plain
-from jaxgd.problem.settings.labels import table_labels
+from jaxgd.problem.settings import selection
+from jaxgd.problem.settings.grid import Grid, classes, is_absent, members, plain
+from jaxgd.problem.settings.labels import hashable, table_labels
 from jaxgd.results import ranking
 from jaxgd.results.fit import ConvergenceError, Fit, fit_of
 from jaxgd.results.history import History
 from jaxgd.results.parts import Part, merged_history, stacked, stacks, structure
 from jaxgd.verdicts.status import Status, healthy
 
+_ARRAYS = "settings", "history", "_outcomes", "stack", "_row"
+
 
 @pytree
 class Sweep:
     """Many runs. Its arrays are NumPy's, with one lane for each setting on the leading axis.
 
-    `runs[i]` is a lane as a `Fit`. Pass the whole as the start of `sweep` to continue it.
+    `runs[i]` is a lane as a `Fit`. A slice, a mask or a list of lanes gives a `Sweep`, as
+    `runs + more` does. Pass the whole as the start of `sweep` to continue it.
 
     Attributes:
         settings: For each axis, its value in each lane.
@@ -48,6 +52,9 @@ class Sweep:
     start_axes: tuple[str, ...] = static()
     _each_axes: tuple[str, ...] = static()
     _names: tuple[str, ...] = static()  # JAX sorts a dict's keys
+    is_selection: bool = static(default=False)  # it is internal, as is the next
+    # For an axis that was searched: the values at and beyond which a lane is on its edge.
+    rims: tuple[tuple[str, float, float], ...] = static(default=())
 
     @property
     def grid(self) -> Grid:
@@ -95,7 +102,7 @@ class Sweep:
         return bits_as_keys(self._stacked("model_state", "model states"))
 
     def _stacked(self, name: str, noun: str) -> Any:
-        if self._outcomes[0].params is None:
+        if any(outcome.params is None for outcome in self._outcomes):
             raise ValueError(f'This sweep kept no {noun}: run it with keep="all".')
         if len({structure(getattr(outcome, name)) for outcome in self._outcomes}) > 1:
             raise ValueError(f"The lanes' {noun} differ in shape: read each as runs[i].{name}.")
@@ -104,8 +111,8 @@ class Sweep:
     @property
     def best(self) -> Fit:
         """The healthy lane with the lowest score, from the setting with the lowest mean score."""
-        if self.score is None and self._cost_axes:
-            raise ranking.incomparable(self._cost_axes)
+        if self.score is None and (varied := self.grid.varied_cost_axes):
+            raise ranking.incomparable(varied)
         values, setting = self._values, ranking.setting_numbers(self.grid)
         sound = self.healthy & np.isfinite(values)
         if not sound.any():
@@ -126,7 +133,7 @@ class Sweep:
             tied &= tally.failures / tally.seeds == (tally.failures / tally.seeds)[winner]
             winner = np.lexsort((mean(distance), mean(self.steps), ~tied))[0]
         lanes = np.flatnonzero(sound & (setting == winner))
-        return self[lanes[np.argmin(values[lanes])]]
+        return self._lane(lanes[np.argmin(values[lanes])])
 
     @property
     def _values(self) -> np.ndarray:
@@ -136,21 +143,95 @@ class Sweep:
         return len(self.stack)
 
     def __iter__(self) -> Iterator[Fit]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self._lane, range(len(self)))
 
-    def __getitem__(self, lane: Any) -> Fit:
+    def where(self, **settings: Any) -> "Sweep":
+        """The lanes that have these values of the axes. A list stands for any of its values."""
+        return self[selection.matching(self.grid, settings)]
+
+    def best_by(self, *axes: str) -> dict[Any, Fit]:
+        """`best` for each value of an axis, or each tuple of values, that has a healthy lane."""
+        columns = [selection.column_named(self.grid, name) for name in axes]
+        if not axes:
+            raise TypeError(f"best_by takes the name of an axis: one of {list(self._names)}.")
+        found = {}
+        for lanes in members(classes(columns, len(self))):
+            if (self.healthy[lanes] & np.isfinite(self._values[lanes])).any():
+                values = tuple(hashable(column[lanes[0]]) for column in columns)
+                found[values if len(axes) > 1 else values[0]] = self[lanes].best
+        return found
+
+    def __add__(self, other: Any) -> "Sweep":
+        if not isinstance(other, Sweep):
+            return NotImplemented
+        if (self.score is None) != (other.score is None):
+            raise ValueError("Only one of the sweeps has a score: run both with the same score=.")
+        later = [part._replace(lanes=part.lanes + len(self)) for part in other._parts()]
+        grid = selection.joined([self._grid_beside(other), other._grid_beside(self)])
+        both: Any = result_of([*self._parts(), *later], grid) if grid.lanes else self
+        return dataclasses.replace(both, is_selection=self.is_selection or other.is_selection)
+
+    def _grid_beside(self, other: "Sweep") -> Grid:
+        """With its one seed or learning rate as an axis, if the `other` has another."""
+
+        def implied(runs: Sweep) -> dict[str, np.ndarray]:
+            rate = runs.column(lambda own: own.settings.get("learning_rate", own.steps * np.nan))
+            rate = rate.astype(str).astype(float)  # as it was written, if that was in 32 bits
+            return {"seed": runs.column(lambda own: own.seed).astype(int), "learning_rate": rate}
+
+        own, theirs = implied(self), implied(other)
+        differs = (n for n in own if n in other.settings or len(np.union1d(own[n], theirs[n])) > 1)
+        missing = {name: own[name] for name in differs if name not in self.settings}
+        return self.grid._replace(settings={n: self.settings[n] for n in self._names} | missing)
+
+    def _parts(self) -> list[Part]:
+        return [self.part(np.flatnonzero(self.stack == i)) for i in np.unique(self.stack)]
+
+    @overload
+    def __getitem__(self, lane: int | np.integer) -> Fit: ...
+    @overload
+    def __getitem__(self, lane: slice | Sequence[Any] | np.ndarray) -> "Sweep": ...
+    def __getitem__(self, lane: Any) -> "Fit | Sweep":
+        is_many = isinstance(lane, slice) or np.ndim(lane) > 0
+        return self._selection(lane) if is_many else self._lane(lane)
+
+    def _selection(self, index: Any) -> "Sweep":
+        if not isinstance(index, slice):
+            index = np.asarray(index) if len(index) else slice(0)
+        if (lanes := np.arange(len(self))[index]).ndim != 1:
+            raise IndexError(f"A mask or a list of lanes has one axis, and this has {lanes.ndim}.")
+        used, stack = np.unique(self.stack[lanes], return_inverse=True)
+        outcomes, row = [], np.zeros(len(lanes), np.int32)
+        for i, old in enumerate(used := used if len(lanes) else [0]):
+            outcomes.append(take(self._outcomes[old], self._row[lanes[stack == i]]))
+            row[stack == i] = np.arange((stack == i).sum())
+        grid = selection.selected(self.grid, lanes)
+        arrays = grid.settings, self.history.of_lanes(lanes), tuple(outcomes), stack, row
+        names = {n: tuple(getattr(self, n)[i] for i in used) for n in ("_paths", "_solvers")}
+        fields: Any = dict(zip(_ARRAYS, _frozen(arrays), strict=True)) | names
+        return dataclasses.replace(self, **fields, shape=grid.shape, is_selection=True)
+
+    def _lane(self, lane: Any) -> Fit:
         if not -len(self) <= operator.index(lane) < len(self):
             raise IndexError(f"There is no lane {lane}: the sweep has {len(self)}.")
         one = take(self._outcomes[self.stack[lane]], self._row[lane])
         large = jax.device_put({name: getattr(one, name) for name in LARGE_FIELDS})
         axes = {name: plain(self.settings[name][lane]) for name in self._names}
-        ordered = (name for name in self._names if name not in ("seed", *self._each_axes))
-        edges = tuple(name for name in ordered if _on_edge(self.settings[name], lane))
+        axes = {name: value for name, value in axes.items() if not is_absent(value)}
+        ordered = (name for name in axes if name not in ("seed", *self._each_axes))
+        edges = tuple(name for name in ordered if self._on_edge(name, lane))
         history = self.history.of_lanes(lane)
         history = history.at((history.step == one.steps) | ~np.isnan(history.cost))
         one = dataclasses.replace(one, **large)
         stack = self.stack[lane]
         return fit_of(one, axes, history, self._paths[stack], self._solvers[stack], edges)
+
+    def _on_edge(self, name: str, lane: int) -> bool:
+        if (column := self.settings[name]).dtype.kind not in "iuf":
+            return False
+        own = [rim[1:] for rim in self.rims if rim[0] == name]
+        low, high = own[0] if own else (np.nanmin(column), np.nanmax(column))
+        return bool(low < high and not low < column[lane] < high)
 
     def column(self, read: Callable[[Outcome], Any]) -> Any:
         """What `read` takes from an outcome, for every lane. It is internal."""
@@ -258,10 +339,3 @@ def _frozen(tree: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             leaf.flags.writeable = False
     return tree
-
-
-def _on_edge(column: np.ndarray, lane: int) -> bool:
-    if column.dtype.kind not in "iuf":
-        return False
-    low, high = column.min(), column.max()
-    return bool(low < high and column[lane] in (low, high))

@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxgd.core.precision import cast, narrow
 from jaxgd.core.tuning import tuning
-from jaxgd.problem.data.streams import RECENT, Batches, Source
+from jaxgd.problem.data.streams import RECENT, Batches, BatchSource
 from jaxgd.results.fit import RunError
 from jaxgd.runtime.hardware.threads import under_callers_settings
 
 
-class Window(NamedTuple):
+class Fetched(NamedTuple):
     """The batches from step `first` to before `end`. It begins with the last of the one before."""
 
     arrays: list[np.ndarray]
@@ -29,12 +29,12 @@ class Window(NamedTuple):
 class Feed:
     """It fetches each batch once, in order, from step `first` to before `last`."""
 
-    def __init__(self, source: Source, first: int, last: int) -> None:
+    def __init__(self, source: BatchSource, first: int, last: int) -> None:
         self.source, self.first, self.last = source, first, last
-        self.read: Callable[..., Window] = under_callers_settings(self._read)
+        self.read: Callable[..., Fetched] = under_callers_settings(self._read)
         self.thread = ThreadPoolExecutor(1, "jaxgd-stream")
         self.windows = [self._first_window()]
-        self.ahead: Future[Window] | None = None
+        self.ahead: Future[Fetched] | None = None
 
     def reach(self, step: int) -> int:
         """Moves on to the window for `step`, and gives the last step that the loop may come to."""
@@ -78,11 +78,11 @@ class Feed:
     def _batches(self, arrays: list[np.ndarray], *steps: int) -> Batches:
         return Batches(self.source.structure.unflatten(arrays), *map(np.int32, steps))
 
-    def _first_window(self) -> Window:
+    def _first_window(self) -> Fetched:
         step, arrays = self.source.first_step, self.source.first_window.arrays
-        return Window(self.source.structure.flatten_up_to(arrays), step, step + 1)
+        return Fetched(self.source.structure.flatten_up_to(arrays), step, step + 1)
 
-    def _is_final(self, window: Window) -> bool:
+    def _is_final(self, window: Fetched) -> bool:
         return window.end >= self.last or window.fault is not None
 
     def _seek(self, step: int) -> None:
@@ -93,14 +93,14 @@ class Feed:
         if self.ahead is not None:
             self.ahead.result()
         first, self.ahead = max(step - RECENT, self.first), None
-        self.windows = [Window(self.source.blank(), first, first)]
+        self.windows = [Fetched(self.source.blank(), first, first)]
 
-    def _read(self, before: Window) -> Window:
+    def _read(self, before: Fetched) -> Fetched:
         source, deadline = self.source, time.monotonic() + tuning().window_seconds
         first = max(before.first, before.end - 1)
         end, fault, arrays = before.end, None, source.blank()
         raw = [  # what is too wide for JAX is narrowed for the whole window at once
-            array if array.dtype == leaf.dtype else np.empty(array.shape, leaf.dtype)
+            array if array.dtype == leaf.dtype else source.array(leaf)
             for array, leaf in zip(arrays, source.first, strict=True)
         ]
         while end < min(first + source.window_length, self.last):
@@ -122,7 +122,7 @@ class Feed:
             end, fault = before.end, RunError(f"{where}: {error}")
         for array, last in zip(arrays, before.batch(first), strict=True) if new.start else ():
             array[0] = last
-        return Window(arrays, first, end, fault)
+        return Fetched(arrays, first, end, fault)
 
     def _fetch(self, step: int, arrays: list[np.ndarray], place: int) -> RunError | None:
         """Copies the batch, because a source may use its arrays again."""

@@ -12,7 +12,7 @@ from jaxgd.problem.call import Call
 from jaxgd.problem.data.base import NEVER
 from jaxgd.problem.settings.grid import Grid
 from jaxgd.results.fit import RunError
-from jaxgd.results.report import Report, report_of
+from jaxgd.results.report import Report, is_truth_value, report_of
 from jaxgd.runtime.feed import Feed
 from jaxgd.runtime.hardware.processes import Processes
 from jaxgd.runtime.lanes.pool import Pool
@@ -100,7 +100,7 @@ class Lockstep:
             answer = self.callback(report)
         except Exception as error:
             fault = RunError.of(f"The callback, at step {step:,},", error)
-        is_flag = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
+        is_flag = is_truth_value(answer)
         if is_flag and np.size(answer) != 1:
             fault = RunError(
                 f"The callback returned {np.size(answer)} truth values at step {step:,}, and it "

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.analytic.quadratics import refusal
+from jaxgd.analytic.quadratics import quadratic, refusal
 from jaxgd.analytic.reduction import derivatives, value_and_gradient
+from jaxgd.analytic.row_moments import MOST_PARAMETERS
 from jaxgd.core.arrays import first_non_finite
 from jaxgd.core.checks.inputs import data_names, home_module
 from jaxgd.core.vectors import flatten, size, take, unflatten
@@ -59,6 +60,7 @@ class Failure(NamedTuple):
     start: Any
     plain: bool  # descent
     searches: bool  # a line search or a trust region sets its steps, and not a rate
+    sgd: dict[str, Any] | None  # its momentum and nesterov, if it is `optax.sgd`
 
     @property
     def rate(self) -> float | None:
@@ -78,6 +80,16 @@ class Failure(NamedTuple):
         if self.criteria.adaptive:
             return f"Pass a learning_rate below {self.rate:.3g}"
         return "Lower the learning rate" + ("" if self.rate is None else f" from {self.rate:.6g}")
+
+    def minibatch_limit(self) -> float:
+        """In mean square, where the theory covers the run. Otherwise NaN."""
+        call = self.call
+        is_plain = not (self.cost.constrained or call.all_data) and call.options.replace
+        if self.sgd is not None and is_plain and size(self.start) <= MOST_PARAMETERS:
+            with contextlib.suppress(ValueError, TypeError):  # it is no mean of quadratic rows
+                exact = quadratic(call.cost, self.start, *call.data)
+                return exact.stability_limit(**self.sgd, batch_size=call.options.batch_size)
+        return np.nan
 
     def value_and_gradient(self) -> np.ndarray:
         return np.asarray(value_and_gradient(self.cost.function, self.fit.params, self._rest))
@@ -159,6 +171,11 @@ def _diverged(run: Failure) -> str:
     if fit.cost == -np.inf or (exact and low < -1e-5 * high):
         return "the cost falls without bound, so it has no minimum. Check the signs of its terms."
     limit = f"this cost's limit of {2 / high:.5g}" + ("" if exact else " at the start")
+    if (drawn := run.minibatch_limit()) < rate:
+        return (
+            f"learning rate {rate:.6g} is above this cost's limit of {drawn:.5g} for batches of "
+            f"{run.call.options.batch_size}. Lower it, or make the batches larger."
+        ) + _scaling(run, low, high)
     if run.plain and rate * high > 2:
         cause = f"learning rate {rate:.6g} is above {limit}. Lower it{run.or_auto}."
     else:

@@ -151,7 +151,7 @@ def test_a_sweep_reports_each_lanes_steps_to_a_target(problem):
     [
         ({"problem": sum}, "takes a problem with a known answer"),
         ({"optimizers": optax.adam}, "a list, or a dict"),
-        ({"optimizers": ["adam"]}, "'adam' is not an optimizer"),
+        ({"optimizers": ["adan"]}, "'adan' is not an optimizer"),
         ({"optimizers": [optax.adam(0.1)]}, "has no name"),
         (
             {"optimizers": [optax.sgd, functools.partial(optax.sgd, momentum=0.9)]},

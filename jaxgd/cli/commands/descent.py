@@ -10,7 +10,7 @@ import jaxgd
 from jaxgd.cli.commands.problems import TableProblem, least_squares, logistic
 from jaxgd.cli.reading.table import Table
 from jaxgd.cli.writing import text
-from jaxgd.cli.writing.output import Report, by_name
+from jaxgd.cli.writing.output import Printout, by_name
 from jaxgd.core.checks.inputs import bound_keywords
 from jaxgd.problem.optimizers import IN_OPTAX
 from jaxgd.results.fit import Fit
@@ -21,7 +21,7 @@ _PROBLEMS = {"squared": least_squares, "logistic": logistic}
 _MOST_STEPS, _MOST_WORK = 10**7, 2e11  # by default; work is in multiplications
 
 
-def fit(table: Table, arguments: Namespace) -> Report:
+def fit(table: Table, arguments: Namespace) -> Printout:
     problem = _PROBLEMS[arguments.loss](table, arguments.lam)
     rate = arguments.learning_rate or ("auto" if arguments.optimizer in _SGD else None)
     options = _options(problem, arguments, lanes=1, least=100_000)
@@ -37,10 +37,10 @@ def fit(table: Table, arguments: Namespace) -> Report:
         _quality(facts),
     ]
     sheet = text.coefficient_rows(table.features, models)
-    return Report(models["descent"], "\n\n".join(parts), facts, sheet, draw)
+    return Printout(models["descent"], "\n\n".join(parts), facts, sheet, draw)
 
 
-def sweep(table: Table, arguments: Namespace) -> Report:
+def sweep(table: Table, arguments: Namespace) -> Printout:
     problem = _PROBLEMS[arguments.loss](table, arguments.lam)
     low, high, count = (0.01, 100, 33) if problem.classes else (1e-4, 10, 128)
     rates = arguments.rates or np.geomspace(low, high, count)
@@ -69,7 +69,7 @@ def sweep(table: Table, arguments: Namespace) -> Report:
     values = np.where(runs.healthy[:, None], np.column_stack([lanes.coef, lanes.intercept]), np.nan)
     sheet = [[*columns, *table.features, text.INTERCEPT]]
     sheet += [[*row, *model] for row, model in zip(rows, values, strict=True)]
-    return Report(models["best run"], "\n\n".join(parts), facts, sheet, draw)
+    return Printout(models["best run"], "\n\n".join(parts), facts, sheet, draw)
 
 
 def _options(problem: TableProblem, arguments: Namespace, lanes: int, least: int) -> dict[str, Any]:

@@ -10,12 +10,12 @@ import numpy as np
 import jaxgd
 from jaxgd.cli.reading.table import Table, Units
 from jaxgd.cli.writing import text
-from jaxgd.cli.writing.output import Report
+from jaxgd.cli.writing.output import Printout
 
 _FOLDS = 10
 
 
-def ridge(table: Table, arguments: Namespace) -> Report:
+def ridge(table: Table, arguments: Namespace) -> Printout:
     width = len(table.features) + 1
     as_given = Units(np.zeros(width), np.ones(width))
     units = table.units.but_the_target() if arguments.standardize else as_given
@@ -53,7 +53,7 @@ def ridge(table: Table, arguments: Namespace) -> Report:
         f"Root mean squared error {facts['rmse']:.6g}.",
     ]
     sheet = text.coefficient_rows(table.features, {"coefficient": model})
-    return Report(model, "\n".join(lines), facts, sheet, draw)
+    return Printout(model, "\n".join(lines), facts, sheet, draw)
 
 
 def _solver(table: Table, units: Units, folds: bool) -> Any:

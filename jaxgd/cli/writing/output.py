@@ -17,7 +17,7 @@ from jaxgd.core.linear import Linear
 
 
 @dataclass(frozen=True)
-class Report:
+class Printout:
     model: Linear  # in the file's units
     text: str
     facts: dict[str, Any]  # for JSON
@@ -48,7 +48,7 @@ def by_name(table: Table, model: Linear) -> dict[str, Any]:
     return {"coef": coef, "intercept": float(model.intercept)}
 
 
-def as_json(table: Table, report: Report) -> str:
+def as_json(table: Table, report: Printout) -> str:
     left_out = {"columns": table.columns_left_out, "rows": table.rows_left_out}
     facts = {"target": table.target, "rows": table.rows, "left_out": left_out}
     return json.dumps(_plain(by_name(table, report.model) | facts | report.facts), indent=2)
@@ -64,7 +64,7 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def save(table: Table, report: Report, path: Path) -> None:
+def save(table: Table, report: Printout, path: Path) -> None:
     kind = path.suffix.lower()
     with path.open("w", encoding="utf-8", newline="") as file:
         if kind == ".json":
@@ -79,7 +79,7 @@ def _inert(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@")) else cell
 
 
-def plot(table: Table, report: Report, path: Path) -> None:
+def plot(table: Table, report: Printout, path: Path) -> None:
     figure = require("matplotlib.figure", "plot").Figure((8, 5.5), dpi=150, layout="constrained")
     report.draw(figure)
     figure.suptitle(printable(table.target), parse_math=False)

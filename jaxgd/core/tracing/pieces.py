@@ -44,6 +44,17 @@ class Pieces:
         inputs = zip(self.jaxpr.invars[: len(self.constants)], short.invars, strict=False)
         self.constant_axes = [row_axis(*pair, rows) for pair in inputs]
 
+    @property
+    def is_one_sum(self) -> bool:
+        """Whether the rows only add up, in one pass, and a row's term ignores its place."""
+        reads_place = any(axis is not None for axis in self.constant_axes)
+        for operation in self.operations:
+            axes = zip(operation.many.invars, operation.axes, strict=True)
+            reads_place |= any(isinstance(x, Literal) and axis is not None for x, axis in axes)
+            reads_place |= operation.counts_rows
+        only_sums = {operation.reduction for operation in self.operations} <= {None, "sum"}
+        return only_sums and len(self._passes()) <= 1 and not reads_place
+
     def __call__(self, arguments: Arguments) -> Any:
         """Results that are not scalars are None."""
         count, totals = -(-self.rows[0] // self.rows[1]), {}
@@ -119,7 +130,7 @@ def _on_piece(
     if operation.row_index is not None:
         operands[1] = operands[1].at[..., operation.row_index].add(-first)
     results = _bind(within, operation.few, operands)
-    if name == "iota" and operation.many.params["dimension"] == out:
+    if operation.counts_rows:
         return [results[0] + (first * (results[0].shape[out] // size)).astype(results[0].dtype)]
     return results
 

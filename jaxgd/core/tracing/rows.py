@@ -51,6 +51,11 @@ class Operation(NamedTuple):
     def has_rows(self) -> bool:
         return any(axis is not None for axis in (*self.axes, *self.result_axes))
 
+    @property
+    def counts_rows(self) -> bool:
+        is_iota = self.many.primitive.name == "iota"
+        return is_iota and self.many.params["dimension"] == self.result_axes[0]
+
 
 def row_axis(many: Any, few: Any, rows: tuple[int, int]) -> int | None:
     """Of two atoms, from the traces on these numbers of rows."""
@@ -141,9 +146,7 @@ def _has_row_wise_bodies(operation: Operation, rows: tuple[int, int]) -> bool:
         if long.constvars or not _same_literals(long.outvars, short.outvars):
             return False
         for inner in operations(long, short, rows):
-            counts_rows = inner.many.primitive.name == "iota" and inner.has_rows
-            counts_rows = counts_rows and inner.many.params["dimension"] == inner.result_axes[0]
-            if inner.reduction or counts_rows:
+            if inner.reduction or inner.counts_rows:
                 return False
             if not _same_literals(inner.many.invars, inner.few.invars):
                 return False
@@ -222,9 +225,9 @@ class _RowNumbers:
         if out is None or (dtype(result) not in (np.int32, np.int64) and name != "lt"):
             return
         held = [self.holds(*pair) for pair in zip(eqn.invars, axes, strict=True)]
-        if name == "iota":
-            self.whole.update([result] * (eqn.params["dimension"] == out))
-        elif name in ("broadcast_in_dim", "reshape", "convert_element_type") and held[0]:
+        if operation.counts_rows or (
+            name in ("broadcast_in_dim", "reshape", "convert_element_type") and held[0]
+        ):
             self.whole.add(result)
         elif name == "lt" and held[0] and isinstance(eqn.invars[1], Literal):
             self.negative.update([result] * (not np.any(eqn.invars[1].val)))

@@ -31,7 +31,7 @@ def choose(call: Call, settings: Settings) -> tuple[Data, Inputs] | None:
     return FileBatches(**vars(data), steps=steps), inputs
 
 
-class Block(NamedTuple):
+class FileCursor(NamedTuple):
     window: Any  # the shuffled epochs
     first: Array
     last: Array  # the steps that it serves
@@ -73,12 +73,12 @@ class FileBatches(Minibatches):
         batch = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.step_shapes()))
         return super().lane_values(devices) + 2 * self.steps * batch * (len(self.seeds) > 1)
 
-    def _block(self, window: Any, step: Array) -> Block:
+    def _block(self, window: Any, step: Array) -> FileCursor:
         window, last = super().refilled(window, step)
         rows = _rows_ahead(self, window, step)
         files = filter(is_mapped, jax.tree.leaves(self.arrays, is_leaf=is_mapped))
         last = xp.minimum(last, step + self.steps - 1)
-        return Block(window, step, last, [file.read(rows) for file in files])
+        return FileCursor(window, step, last, [file.read(rows) for file in files])
 
 
 @compiled

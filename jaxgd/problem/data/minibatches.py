@@ -13,12 +13,13 @@ from jax import lax
 from jaxgd.core.backend import Array, compiled, cond, xp
 from jaxgd.core.checks.inputs import described, lengths
 from jaxgd.core.pytrees import pytree, static
+from jaxgd.core.vectors import with_rows
 from jaxgd.problem.call import Call
 from jaxgd.problem.data.base import NEVER, Data, Inputs
 from jaxgd.problem.each import lane_shapes
 from jaxgd.problem.functions import SHUFFLE, derived_key
 from jaxgd.problem.objective import Settings
-from jaxgd.problem.rows import map_files, rows_of, with_rows
+from jaxgd.problem.rows import map_files, rows_of
 
 _STEPS_AHEAD = 128
 

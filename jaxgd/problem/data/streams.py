@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ RECENT = 16
 """The cost of a result is its mean over this many batches, if a window holds as many."""
 
 _WINDOW_BYTES, _WINDOW_STEPS = 2**25, 257  # the most; they are fixed because `cost` depends on them
+_ALIGNMENT = 64  # at which XLA's CPU backend takes an array without a copy
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ def stream(source: Callable[[int], Any] | Iterable[Any]) -> Stream:
     return Stream(source)
 
 
-class Source:
+class BatchSource:
     """A stream as one call reads it. Its first batch is fetched at once, for its shapes."""
 
     def __init__(self, source: Any, cost: Any, first_step: int) -> None:
@@ -74,6 +76,7 @@ class Source:
             )
         self.first = [np.array(as_array(*pair)) for pair in zip(leaves, self.names, strict=True)]
         self.batch = self.structure.unflatten(map(narrow, self.first, self.names))
+        self.spare: dict[int, list[np.ndarray]] = {}
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.batch))
         self.window_length = min(max(2, _WINDOW_BYTES // max(1, size)), _WINDOW_STEPS)
 
@@ -102,9 +105,21 @@ class Source:
             yield leaf
 
     def blank(self) -> list[np.ndarray]:
-        """A window's arrays."""
-        leaves = jax.tree.leaves(self.batch)
-        return [np.zeros((self.window_length, *x.shape), x.dtype) for x in leaves]
+        """A window's arrays, whose entries are not set."""
+        return [self.array(leaf) for leaf in jax.tree.leaves(self.batch)]
+
+    def array(self, like: np.ndarray) -> np.ndarray:
+        """Fresh memory costs more than a copy, so it is used again once nothing refers to it."""
+        size = self.window_length * like.nbytes
+        spare = self.spare.setdefault(size, [])
+        try:
+            memory = spare.pop()
+        except IndexError:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+        first = -memory.ctypes.data % _ALIGNMENT
+        array = np.frombuffer(memory.data[first : first + size], like.dtype)
+        weakref.finalize(array, spare.append, memory)
+        return array.reshape(self.window_length, *like.shape)
 
     @functools.cached_property
     def first_window(self) -> "Batches":
@@ -120,7 +135,7 @@ def refuse_iterators(data: Any) -> None:
         raise TypeError("The data are an iterator. To feed its batches, wrap it in jaxgd.stream.")
 
 
-def open_stream(cost: Any, data: Any, options: Options, step: int) -> Source | None:
+def open_stream(cost: Any, data: Any, options: Options, step: int) -> BatchSource | None:
     """The source of a call that has one, whose first update is at `step`."""
     if not any(isinstance(argument, Stream) for argument in data):
         return None
@@ -134,7 +149,7 @@ def open_stream(cost: Any, data: Any, options: Options, step: int) -> Source | N
             "A stream makes its own batches and has no length: pass steps=, and neither epochs "
             "nor batch_size."
         )
-    return Source(data[0].source, cost, step)
+    return BatchSource(data[0].source, cost, step)
 
 
 def choose(call: Call, settings: Settings) -> tuple[Data, Inputs] | None:

@@ -2,12 +2,13 @@
 
 import collections
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from jaxgd.problem.optimizers import is_ready
-from jaxgd.problem.settings.grid import classes, plain
+from jaxgd.problem.settings.grid import absent, classes, plain
 
 
 def table_labels(axis: str, column: np.ndarray) -> np.ndarray:
@@ -21,7 +22,13 @@ def table_labels(axis: str, column: np.ndarray) -> np.ndarray:
         f"{axis}[{place}]" if is_ready(value) else str(getattr(value, "__name__", value))
         for place, value in zip(classes([column], len(column)), column, strict=True)
     ]
-    return np.array(labels)
+    return np.where(absent(column), "", labels)
+
+
+def hashable(value: Any) -> Any:
+    """A setting as the key of a dict."""
+    value = plain(value)
+    return value if isinstance(value, Hashable) else _with_tuples(_label(value))
 
 
 def encoded(settings: dict[str, np.ndarray]) -> list[dict[str, Any]]:
