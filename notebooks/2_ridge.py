@@ -16,7 +16,6 @@
 # %%
 import functools
 
-import matplotlib.pyplot as plt
 import numpy as np
 from sklearn.datasets import load_diabetes
 
@@ -45,25 +44,6 @@ cost, start = functools.partial(jaxgd.costs.least_squares, lam=lam), jaxgd.Linea
 fit = jaxgd.minimize(cost, start, H, y, learning_rate=0.4)
 np.testing.assert_allclose(fit.params.coef, by_hand, atol=1e-2)
 ax = jaxgd.plot.cost(fit, jaxgd.analytic.quadratic(cost, start, H, y))
-
-# %% [markdown]
-# ## Early stopping beside the ridge path
-#
-# Along an eigenvector of $H^\top H / m$ with eigenvalue $h$, ridge keeps the share
-# $h / (h + \lambda/m)$ of the least-squares answer. Descent with no penalty, stopped after $t$
-# steps at rate $\alpha$, keeps $1 - (1 - \alpha h)^t$. The two are close when
-# $\lambda = m / (\alpha t)$: stopping early is a penalty.
-
-# %%
-rate, steps = 0.01, np.unique(np.geomspace(1, 1e6, 80).astype(int))
-unpenalised = jaxgd.analytic.quadratic(jaxgd.costs.least_squares, start, H, y)
-stopped = unpenalised.descent(start, learning_rate=rate, steps=steps)
-path = jaxgd.linalg.ridge_path(H, y, m / (rate * steps))
-
-_, (left, right) = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
-jaxgd.plot.ridge_path(path, names=diabetes.feature_names, ax=left).set_title("ridge")
-right.semilogx(steps, stopped.coef, color="black", linewidth=0.8)
-_ = right.set(xlabel="steps taken", xlim=(steps[-1], 1), title="descent, stopped early")
 
 # %% [markdown]
 # ## Choosing λ

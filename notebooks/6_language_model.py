@@ -81,4 +81,4 @@ runs.summary().head()
 shares = np.bincount(train) / len(train)
 assert runs.best.score < -np.sum(shares * np.log(shares + 1e-12)) - 0.5
 assert "learning_rate" not in runs.best.edges
-ax = jaxgd.plot.rates(runs)
+ax = jaxgd.plot.rates(runs, by="width")

@@ -189,3 +189,50 @@ def test_ridge_results_show_as_tables():
     problem = np.c_[np.ones(3), DATA[0]], DATA[1], [1.0, 2.0]
     assert "<td>[0.375, 0.583333]</td>" in jaxgd.linalg.ridge_path(*problem)._repr_html_()
     assert "<th>error</th>" in jaxgd.linalg.ridge_cv(*problem)._repr_html_()
+
+
+def grouped_runs(**options):
+    def cost(w, x):
+        return jnp.mean((w - x) ** 2) / 2
+
+    x, over = np.arange(4.0), {"batch_size": [1, 2], "seed": range(3)}
+    options |= {"learning_rate": [0.01, 0.1, 1.9, 9], "over": over, "steps": 50}
+    return jaxgd.sweep(cost, 5.0, x, **options), jaxgd.analytic.quadratic(cost, 5.0, x)
+
+
+def test_rates_by_group_are_means_over_seeds_beside_the_theory():
+    runs, exact = grouped_runs(replace=True)
+    ax = jaxgd.plot.rates(runs, exact, by="batch_size")
+    lines = {line.get_label(): line for line in ax.lines}
+    means = runs.to_grid(runs.cost).mean(-1)
+    np.testing.assert_allclose(lines["2"].get_ydata()[:3], means[:3, 1], rtol=1e-6)
+    assert np.isnan(lines["2"].get_ydata()[3])
+    stars = [line.get_xydata().tolist() for line in ax.lines if line.get_marker() == "*"]
+    assert [star[0][0] for star in stars[:2]] == [0.1, 0.1]
+    rate, mean = next(line for line in ax.lines if line.get_linestyle() == ":").get_data()
+    left = (1 - rate[0]) ** 100  # of the squared error; the rows' variance is 1.25
+    by_hand = 3.5**2 * left + 1.25 * (1 + rate[0] / (2 - rate[0]) * (1 - left))
+    assert mean[0] == pytest.approx(by_hand / 2, 1e-5)
+
+
+def test_cost_by_group_draws_each_best_setting():
+    runs, _ = grouped_runs()
+    ax = jaxgd.plot.cost(runs, by="batch_size")
+    assert ax.lines[1].get_label() == "2, learning rate 0.1"
+    expected = runs.where(batch_size=2, learning_rate=0.1).history.cost.mean(0)
+    np.testing.assert_allclose(ax.lines[1].get_ydata(), expected, rtol=1e-5)
+
+
+def test_a_spike_does_not_flatten_the_lines():
+    over = {"learning_rate": [0.1, 0.2, 0.3, 0.4, 0.5], "seed": [0, 1]}
+    runs = jaxgd.sweep(lambda w, step: w**2 + 1 + 1e9 * (step == 9), 1.0, over=over, steps=40)
+    assert jaxgd.plot.cost(runs, by="learning_rate").get_ylim()[1] < 4
+    outcome = np.array([3, 2, 1, 2, 1e9]).repeat(2)
+    assert jaxgd.plot.rates(runs, by="seed", outcome=outcome).get_ylim()[1] < 10
+
+
+def test_a_map_colours_the_time_to_escape():
+    over = {"learning_rate": [0.5, 3, 11], "seed": [0]}
+    runs = jaxgd.sweep(lambda w: w**2 / 2, 1.0, over=over, steps=50)
+    times = jaxgd.plot.grid(runs, escape=True).collections[1].get_array()
+    assert times.ravel().tolist() == [None, 5, 2]  # the cost grows 4 and 100 times in a step

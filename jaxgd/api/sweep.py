@@ -17,7 +17,7 @@ from jaxgd.problem.settings.keywords import OWN
 from jaxgd.results import ranking
 from jaxgd.results.fit import Fit
 from jaxgd.results.sweep import Sweep
-from jaxgd.runtime.lanes.pruning import RUNGS
+from jaxgd.runtime.lanes.pruning import rungs
 
 
 @takes_options
@@ -28,7 +28,7 @@ def sweep(
     *data: Any,
     learning_rate: Any = None,
     over: Any = None,
-    prune: bool = False,
+    prune: bool | Sequence[float] = False,
     keep: Literal["all", "costs"] = "all",
     devices: Sequence[Any] | None = None,
     **options: Any,
@@ -46,7 +46,8 @@ def sweep(
             has one with no default. Where it clashes with one of optax's own, write "cost.eps" or
             "optimizer.eps". jaxgd itself also takes "learning_rate", "seed", "batch_size",
             "steps", "epochs", "optimizer" and "l1".
-        prune: Stop the worse half of the settings after 1/16, 1/8, 1/4 and 1/2 of the run.
+        prune: Stop the worse half of the settings after 1/16, 1/8, 1/4 and 1/2 of the run, or
+            after each of these shares.
         keep: "costs" keeps only the verdicts, steps, costs and scores: no parameters or history.
         devices: Those to spread the lanes over. By default all, of every process, unless the data
             have been sharded or put on one device: then the sweep runs where they are.
@@ -74,17 +75,17 @@ def sweep(
     each_axes = start.grid.each_axes if isinstance(start, Sweep) else tuple(each)
     given = _with_first_lane(options, grid, keep)
     call = read_call("sweep", cost, start, data, given, grid.settings)
-    call = dataclasses.replace(call, pauses=RUNGS if prune else (), each_axes=each_axes)
+    call = dataclasses.replace(call, pauses=rungs(prune), each_axes=each_axes)
     prepare: Any = lambda call, _: call  # noqa: E731
     if isinstance(call.start, Fit):
         grid, prepare, _ = continuation.inherited(call, grid, call.start, options)
     starting = start.start_axes if isinstance(start, Sweep) else axes_of("start", call, grid)
     grid = grid._replace(cost_axes=cost_axes(call, grid), start_axes=starting, each_axes=each_axes)
-    if prune and not call.options.fixed_length:
+    if call.pauses and not call.options.fixed_length:
         raise ValueError(
             "prune=True halves the settings at shares of the run: pass steps or epochs."
         )
-    if prune and grid.varied_cost_axes and call.options.score is None:
+    if call.pauses and grid.varied_cost_axes and call.options.score is None:
         raise ranking.incomparable(grid.varied_cost_axes)
 
     if isinstance(start, Sweep):

@@ -16,6 +16,7 @@ from jaxgd.solvers.optax_solver import is_sgd, needs_rate
 
 _POINTS = 13
 _MOMENTA = {"momentum": 1 - np.geomspace(1, 1e-3, _POINTS)}
+_NOISY_MOMENTA = {"momentum": 1 - np.geomspace(1, 0.02, _POINTS)}
 _ANY_RATES = np.geomspace(1e-4, 10, _POINTS)
 METHODS = {
     "descent": (optax.sgd, {}),
@@ -48,7 +49,7 @@ def read(problem: Problem | None, optimizers: Any, rates: Any) -> list[Entry]:
         raise ValueError(
             f"Each optimizer needs a name of its own, but these are {names}: pass a dict."
         )
-    entries = [_entry(name, given) for name, given in named]
+    entries = [_entry(name, given, problem is None) for name, given in named]
     return [_with_rates(entry, problem, rates) for entry in entries]
 
 
@@ -65,11 +66,11 @@ def _name(given: Any) -> str:
     return str(getattr(getattr(given, "func", given), "__name__", given))
 
 
-def _entry(name: str, given: Any) -> Entry:
+def _entry(name: str, given: Any, is_noisy: bool) -> Entry:
     optimizer, axes = given if _is_pair(given) else (given, {})
     if isinstance(optimizer, str) and optimizer in METHODS:
         optimizer, usual = METHODS[optimizer]
-        axes = {**usual, **axes}
+        axes = {**(_NOISY_MOMENTA if usual and is_noisy else usual), **axes}
     optimizer = IN_OPTAX.get(optimizer, optimizer) if isinstance(optimizer, str) else optimizer
     if not (is_ready(optimizer) or callable(optimizer)):
         raise TypeError(

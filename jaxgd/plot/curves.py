@@ -65,10 +65,15 @@ def cost(
     far = 1e6 * max(abs(low), abs(high))
     lines = [np.c_[t.step, np.clip(v, -far, far)] for t, v in zip(traces, values, strict=True)]
     style.draw_lines(ax, traces, lines, looks=[group.look for group in grouped])
+    banded = 0
     for group, (trace, seeds) in zip(grouped, bands, strict=True):
-        ends = band(seeds) - (exact.minimum if gaps and exact else 0)
-        _fill(ax, trace.step, np.clip(ends, -far, far), group.look["color"])
-    name_the_band(ax, max((len(seeds) for _, seeds in bands), default=0))
+        # A batch's own cost can lie far below the minimum, so its spread says nothing of the gap.
+        if not gaps or "gap" in seeds or not trace.drawn:
+            each = seeds.get("gap", seeds["cost"] - exact.minimum) if exact and gaps else None
+            each = seeds[metric] if each is None else each
+            _fill(ax, trace.step, np.clip(band(each), -far, far), group.look["color"])
+            banded = max(banded, len(each))
+    name_the_band(ax, banded)
     if gaps and theory and quadratic is not None:
         _exact_curves(ax, quadratic, traces, lines, settings, far)
     ends = [trace.step.max(initial=0) for trace in traces if not trace.failed]
@@ -80,7 +85,7 @@ def cost(
 
 
 def _best_of_groups(runs: Any, by: Any, metric: str) -> tuple[str, list[Group], list[Any]]:
-    """For each group, the mean trace of its best setting, and the metric in each of its seeds."""
+    """For each group, the mean trace of its best setting, and the histories of its seeds."""
     (title, found), bands = groups(runs, by), []
     for group in found:
         own = runs[group.lanes]
@@ -102,7 +107,7 @@ def _best_of_groups(runs: Any, by: Any, metric: str) -> tuple[str, list[Group], 
         each = {name: np.asarray(seeds.history[name], float)[:, kept] for name in names}
         means = first.values | {name: column.mean(0) for name, column in each.items()}
         mean = Trace(label, seeds.history.step[kept], means, Status(seeds.status.max()), *first[4:])
-        bands.append((mean, each.get(metric)))
+        bands.append((mean, each))
     return title, found, bands
 
 

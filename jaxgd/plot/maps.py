@@ -86,7 +86,9 @@ def grid(
             lost = lanes[np.isnan(mean) & (verdict == status)]
             _hatch(ax, x_edges[xs[lost] + [[0], [1]]], y_edges[ys[lost] + [[0], [1]]], status)
     if escaped is not None:
-        ax.figure.colorbar(escaped, ax=ax, label="steps to diverge")
+        ticks = style.matplotlib("ticker").LogLocator(subs=(1, 3))
+        bar = ax.figure.colorbar(escaped, ax=ax, label="steps to diverge", ticks=ticks, format="%g")
+        bar.minorticks_off()
     if np.isfinite(mean).any():
         ax.figure.colorbar(drawn, ax=ax, label=style.text(label or name))
         best = lanes[np.nanargmin(mean)]

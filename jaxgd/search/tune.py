@@ -22,6 +22,7 @@ from jaxgd.search.sampling import check_count, points, read_space
 from jaxgd.verdicts.status import Status
 
 _ROUNDS, _FEWEST_IN_A_ROUND = 4, 4
+_RUNGS = 1 / 4, 1 / 2
 _RIM = 0.03  # the share of a distribution, at either end, that counts as its edge
 
 
@@ -30,14 +31,14 @@ def tune(
     start: Any,
     *data: Any,
     over: Mapping[str, Any],
-    trials: int = 256,
+    trials: int = 128,
     **options: Any,
 ) -> Sweep:
     """Searches in four rounds of whole sweeps, and returns every trial. `.best` is the winner.
 
     The first round samples the whole space, and each later one a smaller part around the winner so
-    far. Runs of fixed length are pruned, unless `prune` is False. It warns if the winner lies on
-    the edge of the space, which `.best.edges` then names.
+    far. Those are pruned after a quarter and a half of their steps, unless `prune` says otherwise.
+    It warns if the winner lies on the edge of the space, which `.best.edges` then names.
 
     Args:
         cost, start, *data, **options: As for `sweep`.
@@ -50,7 +51,7 @@ def tune(
     seeds = [{"seed": plain(s)} for s in axes.pop("seed").values] if "seed" in axes else [{}]
     _check(axes, start, data)
     fixed_length = any(name in axes or options.get(name) for name in ("steps", "epochs"))
-    options = {"prune": fixed_length} | options
+    prune = options.pop("prune", fixed_length and _RUNGS)
     folder, callback = options.pop("checkpoint", None), options.pop("callback", None)
     sizes, tried, rounds, stopped = round_sizes(trials), [], [], []
 
@@ -65,7 +66,9 @@ def tune(
         if not new:
             return None
         tried.extend(new)
-        own = {"checkpoint": folder and os.path.join(folder, f"round-{number + 1}")}
+        own: Any = {"checkpoint": folder and os.path.join(folder, f"round-{number + 1}")}
+        # Pruning favours a quick start, so a first round that was pruned could mislead the rest.
+        own |= {"prune": prune if number else False}
         own |= {"over": [point | seed for point in new for seed in seeds]}
         rounds.append(sweep(cost, start, *data, callback=callback and watch, **own, **options))
         return None if stopped else _lead(axes, rounds)

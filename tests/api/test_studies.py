@@ -154,7 +154,8 @@ def test_tuning_closes_in_on_the_best_rate(tmp_path):
     best = rates[((1 - rates) ** 128 + 9 * (1 - 9 * rates) ** 128).argmin()]
     assert (len(runs), runs.best.edges) == (256, ())
     assert runs.best.settings["learning_rate"] == pytest.approx(best, 0.05)
-    assert (runs.status == Status.PRUNED).mean() > 0.5
+    assert (runs.status[:64] != Status.PRUNED).all()
+    assert (runs.status[64:] == Status.PRUNED).mean() > 0.5
     assert_array_equal(run(checkpoint=tmp_path).cost, runs.cost)
 
 

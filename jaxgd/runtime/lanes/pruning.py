@@ -1,7 +1,9 @@
 """Successive halving, of whole settings."""
 
 import math
-from collections.abc import Sequence
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +12,17 @@ from jaxgd.runtime.hardware.processes import fetch
 from jaxgd.runtime.lanes.pool import Pool
 from jaxgd.verdicts.status import RUNNING, healthy
 
-RUNGS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
-"""The shares of the run after which the worse half of the settings is dropped."""
+_USUAL_RUNGS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
+
+
+def rungs(prune: Any) -> tuple[float, ...]:
+    """The shares of the run after which the worse half of the settings is dropped."""
+    if not isinstance(prune, Iterable):
+        return _USUAL_RUNGS if prune else ()
+    shares = tuple(prune)
+    if not all(isinstance(share, numbers.Real) and 0 < share < 1 for share in shares):
+        raise ValueError(f"prune is True, or shares of the run between 0 and 1, not {prune!r:.60}.")
+    return tuple(sorted(map(float, shares)))
 
 
 def note_standings(pool: Pool, values: np.ndarray, sound: np.ndarray) -> None:
