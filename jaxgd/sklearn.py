@@ -183,7 +183,7 @@ class RidgeCV(_ClosedForm):
             )
         if X.shape[0] == 1:
             raise ValueError("Leave-one-out needs more than 1 sample.")
-        cv = linalg.ridge_cv(
+        cv = _quiet_ridge_cv(
             X, y, alphas, intercept=self.fit_intercept, weights=weights, per_target=True
         )
         scores = rules[self.scoring](cv.errors.reshape(len(alphas), -1))
@@ -316,3 +316,10 @@ def _padded(size: int) -> int:
     """At least 32, and above that at most a quarter more than `size`."""
     step = 2 ** max(0, size.bit_length() - 3)
     return max(32, math.ceil(size / step) * step)
+
+
+def _quiet_ridge_cv(*args: Any, **options: Any) -> Any:
+    """scikit-learn's own does not warn of the edge, and its default grid has three values."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The best λ")
+        return linalg.ridge_cv(*args, **options)

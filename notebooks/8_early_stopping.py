@@ -25,7 +25,7 @@ right.semilogx(time, stopped.coef, color="black", linewidth=0.8)
 _ = right.set(xlabel="time", xlim=(time[-1], time[0]), title="gradient flow, stopped early")
 
 # %% [markdown]
-# On the other rows, both have their lowest error in about the same place, and the two are within 5%.
+# On the other rows, their lowest errors are within 5% of each other.
 
 # %%
 errors = [np.mean((own.coef @ X[m:].T - y[m:]) ** 2, axis=1) for own in (stopped, path)]

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 OPTIMIZERS = ("sgd", "momentum", "nesterov", "adam", "adagrad", "rmsprop", "lbfgs")
 _MOST_RATES = 10_000
+_FILE = "a table as text or Parquet, or - for standard input"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,16 +45,27 @@ def parser() -> argparse.ArgumentParser:
     for one in ridge, fit, sweep:
         _add_output(one)
         _add_format(one)
+    predict = command("predict", "a saved model's predictions", "Columns are matched by name.")
+    predict.add_argument("model", type=Path, metavar="MODEL.json", help="as --output saved it")
+    predict.add_argument("file", type=Path, metavar="FILE", help=_FILE)
+    predict.add_argument("--output", type=Path, metavar="FILE", help="save them: .csv or .tsv")
+    _add_format(predict)
     return top
 
 
 def _add_columns(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("file", type=Path, metavar="FILE", help="CSV, TSV or Parquet, with a header")
-    add("--target", required=True, metavar="COLUMN", help="the column to predict")
+    add("file", type=Path, metavar="FILE", help=_FILE)
+    add(
+        "--target",
+        required=True,
+        metavar="COLUMN",
+        help="its name, or its position if there is no header",
+    )
     names: Any = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
     add("--features", **names, help="the columns to predict it from (default: all with numbers)")
     add("--ignore", **names, help="columns to leave out, such as an ID")
+    add("--categorical", **names, help="columns of text or codes, to use as categories")
 
 
 def _add_descent(command: argparse.ArgumentParser) -> Callable[..., Any]:
@@ -79,7 +91,8 @@ def _add_output(command: argparse.ArgumentParser) -> None:
 def _add_format(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("for a file that is ambiguous").add_argument
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
-    add("--delimiter", type=_delimiter, help="one character, or tab (default: , ; tab or |)")
+    add("--delimiter", type=_delimiter, help="one character, or tab (default: , ; tab | or spaces)")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the file has one")
     add("--encoding", type=_encoding, default="utf-8", help="as cp1252 or utf-16 (default: utf-8)")
     add("--missing", action="append", default=[], metavar="TEXT", help="count this cell as empty")
 

@@ -40,6 +40,14 @@ def row_labels(value: Any) -> tuple[str, ...] | None:
     return None if index is None else tuple(map(str, index))
 
 
+def select_columns(value: Any, places: list[int]) -> Any:
+    """Of a frame, or the entries of a series."""
+    import narwhals as nw
+
+    table: Any = nw.from_native(value, allow_series=True)
+    return (table[places] if isinstance(table, nw.Series) else table[:, places]).to_native()
+
+
 def numeric_columns(value: Any) -> Iterator[tuple[str, np.ndarray]]:
     """Those of a frame or a series, each with the subscript that selects it."""
     if not is_table(value):

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from jaxgd.core.arrays import as_array, column_names, row_labels
+from jaxgd.core.arrays import as_array, column_names, row_labels, select_columns
 from jaxgd.core.precision import lenient, matmul_precision, narrow
 from jaxgd.core.pytrees import pytree, static
+
+_MOST_NAMED = 12
 
 
 @pytree
@@ -32,11 +34,17 @@ class Linear:
         return cls(jnp.zeros(d), jnp.zeros(()) if intercept else None)
 
     def predict(self, X: Any) -> Any:
-        """`X @ coef + intercept`, for a matrix of rows or for one row."""
+        """`X @ coef + intercept`, for a matrix of rows or for one row.
+
+        If the model has `columns`, a frame's columns and a row's labels are matched by name.
+        """
         labels = row_labels(X)
         if labels and not set(labels) & set(self.columns or ()):
             labels = None  # they name something else
-        check_columns(self.columns, labels or column_names(X))
+        if self.columns and (names := labels or column_names(X)) and names != self.columns:
+            if missing := [name for name in self.columns if name not in names]:
+                raise ValueError(f"X lacks the columns {missing}: it has {list(names)}.")
+            X = select_columns(X, [names.index(name) for name in self.columns])
         X = X if hasattr(X, "tocsr") else as_array(X, "X")
         coef = as_array(self.coef, "coef")
         if X.shape[-1:] != coef.shape[:1]:
@@ -54,7 +62,15 @@ class Linear:
             return product if self.intercept is None else product + self.intercept
 
     def __repr__(self) -> str:
-        return f"Linear(coef={brief(self.coef)}, intercept={brief(self.intercept)})"
+        coef = brief(self.coef)
+        shape = getattr(self.coef, "shape", ())  # a sweep's has a lane axis first
+        if self.columns and shape == (len(self.columns),) and not isinstance(self.coef, Tracer):
+            pairs = zip(self.columns[:_MOST_NAMED], np.asarray(self.coef), strict=False)
+            more = ", ..." * (len(self.columns) > _MOST_NAMED)
+            coef = "{" + ", ".join(f"{n!r}: {brief(np.asarray(v))}" for n, v in pairs) + more + "}"
+        elif self.columns:
+            coef += f", columns={self.columns!r:.200}"
+        return f"Linear(coef={coef}, intercept={brief(self.intercept)})"
 
 
 def named_like(tree: Any, params: Any) -> Any:

@@ -1,9 +1,12 @@
 """What `ridge_path` and `ridge_cv` return."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxgd.core.backend import Array, namespace
+import numpy as np
+
+from jaxgd.core.backend import Array, is_traced, namespace
 from jaxgd.core.display import html_table
 from jaxgd.core.linear import Linear, brief
 from jaxgd.core.pytrees import pytree, static
@@ -18,6 +21,7 @@ class RidgePath:
         coef: Shape (L, d), or (L, d, k) for k targets.
         intercept: Shape (L,) or (L, k). None when the models have none.
         degrees_of_freedom: Shape (L,): the trace of the hat matrix. An intercept counts for one.
+            It is NaN for a sparse matrix that is solved iteratively.
         columns: The names of the columns, if X was a data frame.
     """
 
@@ -63,18 +67,42 @@ class RidgeCV:
         errors: Shape (L,): the weighted mean squared held-out error, averaged over the targets.
             With `per_target`, shape (L, k).
         model: Fitted on all the rows at `lam`.
+        groups: With `groups`, their labels in sorted order. `lam` then has a first axis for them,
+            `lams` has the two bounds of each, and `errors` has only the lowest.
     """
 
     lam: Any
     lams: Any
     errors: Any
-    model: Linear
+    model: Any
+    groups: tuple[Any, ...] | None = static(default=None)
+
+    @property
+    def at_edge(self) -> bool:
+        """Whether a λ is the largest that was tried, or the smallest and not zero."""
+        lam, lams = np.asarray(self.lam), np.asarray(self.lams)
+        low, high = lams.min(0), lams.max(0)
+        return bool(((low < high) & (((lam == low) & (low > 0)) | (lam == high))).any())
 
     def __repr__(self) -> str:
-        return f"RidgeCV(lam={brief(self.lam)}, model={self.model})"
+        edge = " at the edge of lams" * (not is_traced(self.lam) and self.at_edge)
+        return f"RidgeCV(lam={brief(self.lam)}{edge}, model={self.model})"
 
     def _repr_html_(self) -> str:
+        if self.groups:
+            return html_table(repr(self), {"group": self.groups, "lam": self.lam})
         return html_table(repr(self), {"lam": self.lams, "error": self.errors})
+
+
+def checked_edges(cv: RidgeCV, is_given: bool) -> RidgeCV:
+    """The default grid ends where a model no longer changes, so only the user's can fall short."""
+    if is_given and len(cv.lams) + bool(cv.groups) > 2 and cv.at_edge:
+        warnings.warn(
+            f"The best λ, {brief(np.asarray(cv.lam))}, is at the edge of lams. Widen lams, or "
+            "leave it out.",
+            stacklevel=3,
+        )
+    return cv
 
 
 class Presentation(NamedTuple):

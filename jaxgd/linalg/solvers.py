@@ -3,14 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgd.core.backend import Array, namespace
 from jaxgd.core.tuning import tuning
-from jaxgd.linalg.backend import EPS, divide, otherwise
+from jaxgd.linalg.backend import EPS, divide, otherwise, squares
+from jaxgd.linalg.data.penalties import Penalty
 from jaxgd.linalg.data.rows import Rows, dispatched
 from jaxgd.linalg.factorisations.cholesky import factor_and_solve
-from jaxgd.linalg.factorisations.refinement import Estimate, refine
+from jaxgd.linalg.factorisations.generalised import svd_of, svd_of_rows
+from jaxgd.linalg.factorisations.refinement import Estimate, penalty_times, refine
 from jaxgd.linalg.factorisations.svd import SVD, by_pivoted_qr, factorise_rows
 from jaxgd.linalg.moments import Moments, measure, recentred
 from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
@@ -19,6 +22,23 @@ Model = tuple[Array, Array]  # coef (..., d, k) and intercept (..., k)
 
 _SMALL = 2**14  # entries of X, up to which the last digits cost next to nothing
 _FLOAT32_TOLERANCE = 3e-8
+
+
+def solve_penalised(penalty: Penalty, rows: Rows, lam: Array) -> Model:
+    """On data that are not being traced."""
+    rows = recentred(rows)
+    if rows.wide or lam.ndim or rows.n * rows.d <= _SMALL:
+        return polished(rows, svd_of_rows(rows, penalty), lam, penalty)
+    _ = penalty.is_diagonal or penalty.root  # which refuses a matrix that has none
+    moments = measure(rows)
+    centre, gram, cross, _, sizes = jax.device_get(moments)
+    matrix = gram + lam * (np.diag(penalty.dense) if penalty.is_diagonal else penalty.dense)
+    factor, coef, condition = factor_and_solve(matrix, sizes + lam * penalty.diagonal, 0.0, cross)
+    blur = condition * (centre.rounding(rows.d) / factor.scale[:, 0]).max() ** 2
+    is_easy = condition < (1e3 if rows.precise else 1e8) and blur < 0.01
+    if is_easy and factor.scale.min() ** 2 > SMALLEST:
+        return coef, centre.intercept(coef)
+    return polished(rows, svd_of(from_moments(rows, moments), rows.precise, penalty), lam, penalty)
 
 
 def solve(rows: Rows, lam: Array) -> Model:
@@ -42,8 +62,8 @@ def solve_by_svd(rows: Rows, lam: Array) -> tuple[Model, SVD]:
     return polished(rows, svd, lam), svd
 
 
-def solve_path(rows: Rows, lams: Array) -> tuple[tuple[Array, Array, Array], SVD]:
-    svd = factorise_rows(recentred(rows))
+def solve_path(rows: Rows, lams: Array, penalty: Penalty | None = None) -> tuple[Any, SVD]:
+    svd = svd_of_rows(recentred(rows), penalty)
     return path(svd, lams), svd
 
 
@@ -51,7 +71,7 @@ def solve_path(rows: Rows, lams: Array) -> tuple[tuple[Array, Array, Array], SVD
 def path(svd: SVD, lams: Array) -> tuple[Array, Array, Array]:
     """Coefficients, intercepts and the degrees of freedom of the coefficients."""
     coef, powers = svd.coef(lams[:, None, None]), svd.values**2
-    return coef, svd.centre.intercept(coef), divide(powers, powers + lams).sum(0)
+    return coef, svd.centre.intercept(coef), divide(powers, powers + lams * svd.penalised).sum(0)
 
 
 def _rough_pays(rows: Rows) -> bool:
@@ -111,19 +131,33 @@ def _dual(root: Root, lam: Array, *, precise: bool) -> tuple[Model, Array]:
     return (coef, root.centre.intercept(coef)), good
 
 
-@dispatched
-def polished(rows: Rows, svd: SVD, lam: Array) -> Model:
+def polished(rows: Rows, svd: SVD, lam: Array, penalty: Penalty | None = None) -> Model:
     """The SVD's solution, refined to the last digit unless it is near enough already."""
+    if penalty is None or not np.ndim(svd.penalised):
+        return _polished(rows, svd, lam, None)
+    # Where rounding has given the matrix a trace of a penalty on a free direction, it has none.
+    is_free = (svd.penalised == 0)[:, 0] & (svd.values > 0)[:, 0]
+    free = svd.basis[:, is_free] / svd.values[is_free].T
+    if np.max(lam) * abs(free.T @ penalty_times(penalty.dense, free)).max(initial=0) > 1e-3:
+        return (coef := svd.coef(lam)), svd.centre.intercept(coef)
+    return _polished(rows, svd, lam, penalty.dense)
+
+
+@dispatched
+def _polished(rows: Rows, svd: SVD, lam: Array, penalty: Array | None) -> Model:
     xp, centre, coef = rows.xp, svd.centre, svd.coef(lam)
     if not rows.precise or not len(svd.values):
         return coef, centre.intercept(coef)
     rows = replace(rows, origin=centre.origin if rows.intercept else None)
     start = Estimate.of(coef, centre, xp.ones(()))
-    scale = xp.sqrt((svd.basis * svd.basis) @ svd.values**2)
+    scale, rate = xp.sqrt((svd.basis * svd.basis) @ svd.values**2), 10 * svd.error
+    if penalty is not None:  # the basis is not orthonormal, and only the steps show its error
+        scale, rate = xp.sqrt(rows.sum(lambda X, *_: squares(X)))[:, None], None
 
     def refined() -> Estimate:
-        how: Any = {"rate": 10 * svd.error, "tolerance": EPS}
+        how: Any = {"rate": rate, "tolerance": EPS, "penalty": penalty}
         return refine(rows, centre, lam, start, lambda right: svd.solve(right, lam), scale, **how)
 
-    end = otherwise((start, easy(svd.error / EPS, True) & (rows.n * rows.d > _SMALL)), refined)
+    is_near = easy(svd.error / EPS, True) & (rows.n * rows.d > _SMALL)
+    end = otherwise((start, is_near & (penalty is None or penalty.ndim == 1)), refined)
     return end.coef, end.intercept(centre)

@@ -14,11 +14,13 @@ from jaxgd.core.linear import Linear, check_columns
 from jaxgd.linalg import solvers
 from jaxgd.linalg.backend import stop_unless_finite
 from jaxgd.linalg.data import problems
+from jaxgd.linalg.data.penalties import Penalty, read_penalty
 from jaxgd.linalg.data.placement import answer_dtype, placed
-from jaxgd.linalg.data.problems import Regression, grid, penalty
-from jaxgd.linalg.factorisations.svd import SVD, factorise
+from jaxgd.linalg.data.problems import Regression, grid
+from jaxgd.linalg.factorisations.generalised import svd_of
+from jaxgd.linalg.factorisations.svd import SVD
 from jaxgd.linalg.held_out import validation
-from jaxgd.linalg.results import Presentation, RidgeCV, RidgePath
+from jaxgd.linalg.results import Presentation, RidgeCV, RidgePath, checked_edges
 from jaxgd.linalg.roots import Root, merge, uncentred
 
 _MOST_SPARE_FOLDS = 1000  # a block may be short of rows, which other blocks then bring
@@ -74,20 +76,25 @@ class Summary:
         return self if other == 0 else NotImplemented  # for sum()
 
     @_solving()
-    def ridge(self, lam: Any, *, intercept: bool = False) -> Linear:
-        lam = np.asarray(penalty(lam, np.prod(self._shapes[1], dtype=int)), np.float64)
-        return self._model(self._factorised(intercept), lam, intercept)
+    def ridge(self, lam: Any, *, intercept: bool = False, penalty: Any = None) -> Linear:
+        lam = np.asarray(problems.penalty(lam, np.prod(self._shapes[1], dtype=int)), np.float64)
+        return self._model(self._factorised(intercept, penalty), lam, intercept)
 
     @_solving()
-    def ridge_path(self, lams: Any, *, intercept: bool = False) -> RidgePath:
+    def ridge_path(self, lams: Any, *, intercept: bool = False, penalty: Any = None) -> RidgePath:
         lams = np.asarray(grid(lams), np.float64)
-        coef, level, freedom = solvers.path(self._factorised(intercept), lams)
+        coef, level, freedom = solvers.path(self._factorised(intercept, penalty), lams)
         stop_unless_finite(coef)
         return self._presentation(intercept).path(lams, coef, level, freedom)
 
     @_solving()
     def ridge_cv(
-        self, lams: Any = None, *, intercept: bool = False, per_target: bool = False
+        self,
+        lams: Any = None,
+        *,
+        intercept: bool = False,
+        per_target: bool = False,
+        penalty: Any = None,
     ) -> RidgeCV:
         """Cross-validation over the summary's own folds."""
         if len(self._folds) < 2:
@@ -95,20 +102,24 @@ class Summary:
                 "This summary has no folds: pass folds= to summarize, or use Summary.as_folds."
             )
         roots = [_root(fold, intercept) for fold in self._folds if fold]
-        lams = None if lams is None else grid(lams)
-        svd, lams, errors = validation.across_folds(roots, lams, bool(intercept), True)
+        given, own = None if lams is None else grid(lams), self._penalty(penalty)
+        svd, lams, errors = validation.across_folds(roots, given, bool(intercept), True, own)
         lam, errors = validation.choose(lams, errors, per_target and bool(self._shapes[1]))
-        return RidgeCV(lam, lams, errors, self._model(svd, lam, intercept))
+        found = RidgeCV(lam, lams, errors, self._model(svd, lam, intercept))
+        return checked_edges(found, given is not None)
 
     def __repr__(self) -> str:
         d, folds = self._shapes[0][0], len(self._folds)
         return f"Summary({self.n_rows:,} rows, {d} columns{f', {folds} folds' * (folds > 1)})"
 
-    def _factorised(self, intercept: bool) -> SVD:
+    def _penalty(self, given: Any) -> Penalty | None:
+        return read_penalty(given, self._shapes[0][0], self.columns)
+
+    def _factorised(self, intercept: bool, penalty: Any) -> SVD:
         roots = sum(self._folds, ())
         if not roots:
             raise ValueError("This summary has no rows with any weight: there is nothing to fit.")
-        return factorise(_root(roots, intercept), True)
+        return svd_of(_root(roots, intercept), True, self._penalty(penalty))
 
     def _presentation(self, intercept: bool) -> Presentation:
         return Presentation(bool(intercept), not self._shapes[1], self.columns)

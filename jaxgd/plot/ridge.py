@@ -36,6 +36,8 @@ def ridge_path(path: Any, *, names: Sequence[str] | None = None, ax: Any = None)
 
 def ridge_cv(cv: Any, *, ax: Any = None) -> Any:
     """The held-out error of a `ridge_cv` against λ, with the chosen λ marked."""
+    if cv.groups:
+        raise ValueError("With groups there is no grid of λ to draw: read cv.lam and cv.errors.")
     order = np.argsort(cv.lams)
     lams, errors = np.asarray(cv.lams)[order], np.asarray(cv.errors)[order].reshape(len(order), -1)
     ax, several = _lam_axes(ax, lams), errors.shape[1] > 1

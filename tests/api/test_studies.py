@@ -155,7 +155,7 @@ def test_tuning_closes_in_on_the_best_rate(tmp_path):
     assert (len(runs), runs.best.edges) == (256, ())
     assert runs.best.settings["learning_rate"] == pytest.approx(best, 0.05)
     assert (runs.status[:64] != Status.PRUNED).all()
-    assert (runs.status[64:] == Status.PRUNED).mean() > 0.5
+    assert (runs.status[64:] == Status.COMPLETED).mean() <= 0.25
     assert_array_equal(run(checkpoint=tmp_path).cost, runs.cost)
 
 

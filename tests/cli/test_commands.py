@@ -218,7 +218,7 @@ def test_a_logistic_sweep_converges_only_below_its_limit(jaxgd, raw):
 
 def test_a_table_too_large_to_hold_gives_the_same_models(jaxgd, raw, monkeypatch, tune):
     tune(block_cells=130, held_cells=100)
-    monkeypatch.delattr(table.Table, "whole")
+    monkeypatch.delattr(design.Table, "whole")
     X, y = numbers(raw, "y")
     chosen = jaxgd("ridge", raw, "--target=y", "--standardize", "--json")
     assert chosen.json["chosen_by"] == "10-fold cross-validation"

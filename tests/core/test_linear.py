@@ -23,8 +23,7 @@ def test_predict_gives_numpy(X):
 @pytest.mark.parametrize(
     ("X", "message"),
     [
-        (pd.DataFrame(ROWS, columns=["b", "a"]), r"another order: select \['a', 'b'\]"),
-        (pd.DataFrame(ROWS, columns=["a", "c"]), r"lacks the columns \['b'\] and .* \['c'\]"),
+        (pd.DataFrame(ROWS, columns=["a", "c"]), r"lacks the columns \['b'\]: it has \['a', 'c'\]"),
         (np.ones((2, 3)), r"\(2, 3\) and coef has shape \(2,\)"),
     ],
 )
@@ -44,5 +43,5 @@ def test_it_is_an_immutable_pytree_that_jax_differentiates():
 
 
 def test_repr_is_short():
-    assert repr(MODEL) == "Linear(coef=[2, -1], intercept=0.5)"
+    assert repr(MODEL) == "Linear(coef={'a': 2, 'b': -1}, intercept=0.5)"
     assert repr(Linear.zeros(1000)) == "Linear(coef=[0, 0, ..., 0, 0], intercept=None)"

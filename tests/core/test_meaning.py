@@ -93,17 +93,15 @@ def test_columns_in_another_order_are_refused(frame):
         with pytest.raises(ValueError, match="columns"):
             jaxgd.minimize(least_squares, start, X[["b", "a"]], y)
     score = functools.partial(least_squares, X=X[["b", "a"]], y=y)
-    for start in (fitted.params, Linear.zeros(2)):
-        with pytest.raises(ValueError, match="columns"):
-            jaxgd.sweep(least_squares, start, X, y, learning_rate=[0.1], score=score)
+    runs = jaxgd.sweep(least_squares, Linear.zeros(2), X, y, learning_rate=[0.1], score=score)
+    assert_allclose(runs.score, runs.cost, atol=1e-6)
 
 
-def test_a_row_in_another_order_is_refused(frame):
+def test_a_row_is_matched_by_its_labels(frame):
     X, y = frame
     model = ridge(X, y, 0)
     assert model.predict(X.iloc[0]) == pytest.approx(X.to_numpy()[0] @ model.coef)
-    with pytest.raises(ValueError, match="columns"):
-        model.predict(X.iloc[0][["b", "a"]])
+    assert model.predict(X.iloc[0][["b", "a"]]) == model.predict(X.iloc[0])
 
 
 def test_a_frame_backed_by_arrow_runs(frame, tmp_path):

@@ -176,13 +176,12 @@ def test_a_jax_matrix_gives_jax_output_in_the_promoted_dtype(dtype):
 
 
 @pytest.mark.parametrize("library", [pd, pl])
-def test_a_model_from_a_frame_refuses_another_order_of_columns(library):
+def test_a_model_from_a_frame_matches_columns_by_name(library):
     frame = library.DataFrame({"a": [1, 2, 3, 5], "b": [0.5, 0, 1, 1]})
     y = 2 * frame["a"] - frame["b"]
     for model in ridge(frame, y, 0), ridge_path(frame, y, [0])[0], ridge_cv(frame, y, [0]).model:
         assert_allclose(model.predict(frame), y, rtol=1e-13)
-        with pytest.raises(ValueError, match="another order"):
-            model.predict(frame[["b", "a"]])
+        assert_allclose(model.predict(frame[["b", "a"]]), y, rtol=1e-13)
 
 
 @pytest.mark.parametrize("kind", [scipy.sparse.csc_matrix, scipy.sparse.coo_array])

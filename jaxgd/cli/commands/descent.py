@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxgd
 from jaxgd.cli.commands.problems import TableProblem, least_squares, logistic
-from jaxgd.cli.reading.table import Table
+from jaxgd.cli.design import Table
 from jaxgd.cli.writing import text
 from jaxgd.cli.writing.output import Printout, by_name
 from jaxgd.core.checks.inputs import bound_keywords
@@ -111,6 +111,7 @@ def _results(
         right = (np.asarray(run.params.predict(problem.X)) > 0) == problem.y
         return models, facts | {"classes": problem.classes, "accuracy": right.mean()}
     facts |= {"rmse": table.error(models[name]), "closed_form": by_name(table, problem.closed_form)}
+    facts["r2"] = table.r_squared(facts["rmse"])
     return models | {"closed form": problem.closed_form}, facts
 
 
@@ -147,7 +148,7 @@ def _outcome(run: Fit, arguments: Namespace) -> str:
 
 def _quality(facts: dict[str, Any]) -> str:
     if "rmse" in facts:
-        return f"Root mean squared error {facts['rmse']:.6g}."
+        return text.errors(facts)
     return f"Cost {facts['cost']:.6g}. It classifies {facts['accuracy']:.1%} of these rows rightly."
 
 

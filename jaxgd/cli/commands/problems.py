@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxgd
 from jaxgd.analytic import Quadratic
-from jaxgd.cli.reading.table import Table, Units
+from jaxgd.cli.design import Table, Units
 from jaxgd.core.linear import Linear
 from jaxgd.core.tuning import tuning
 from jaxgd.linalg.data.rows import Rows
@@ -24,7 +24,7 @@ class TableProblem:
     y: np.ndarray
     units: Units
     cost_unit: float  # what a cost of 1 is in the file's units
-    classes: tuple[str, str] | None = None
+    classes: tuple[str, ...] | None = None
     closed_form: Linear | None = None
 
     @property

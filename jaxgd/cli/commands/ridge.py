@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import jaxgd
-from jaxgd.cli.reading.table import Table, Units
+from jaxgd.cli.design import Table, Units
 from jaxgd.cli.writing import text
 from jaxgd.cli.writing.output import Printout
 
@@ -30,10 +30,12 @@ def ridge(table: Table, arguments: Namespace) -> Printout:
         cv = validated()
         model, held_out = units.restore(cv.model), np.sqrt(cv.errors.min())
         facts |= {"lam": cv.lam, "chosen_by": method, "held_out_rmse": held_out}
-        choice = f", chosen by {method} (held-out error {held_out:.6g})"
+        facts["held_out_r2"] = table.r_squared(held_out)
+        choice = f", chosen by {method}" + ", at the edge of its grid" * cv.at_edge
     else:
         model, choice = units.restore(solver.ridge(arguments.lam, intercept=True)), ""
     facts["rmse"] = table.error(model)
+    facts["r2"] = table.r_squared(facts["rmse"])
 
     def draw(figure: Any) -> None:
         above, below = figure.subplots(2, sharex=True)
@@ -50,7 +52,7 @@ def ridge(table: Table, arguments: Namespace) -> Printout:
         "",
         text.coefficients(table.features, {"coefficient": model}),
         "",
-        f"Root mean squared error {facts['rmse']:.6g}.",
+        text.errors(facts),
     ]
     sheet = text.coefficient_rows(table.features, {"coefficient": model})
     return Printout(model, "\n".join(lines), facts, sheet, draw)

@@ -65,6 +65,10 @@ CREATE MACRO bare_kind(text) AS CASE
     WHEN regexp_full_match(text, '{_written_with(".", ",")}') THEN '.'
     ELSE 'word' END;
 
+-- A category, whatever its letter case, and a whole number however it is written. NULL if empty.
+CREATE MACRO category(cell) AS CASE WHEN bare_kind(lower(tidy(cell))) <> 'empty' THEN
+    regexp_replace(lower(tidy(cell)), '^0*(\d+)(\.0*)?$', '\1') END;
+
 CREATE MACRO number(cell, thousands) AS try_cast(replace(replace(
     regexp_replace(bare(cell), '[' || thousands || '](\d{{2,3}}\b)', '\1', 'g'),
     ',', '.'), '%', 'e-2') AS DOUBLE);

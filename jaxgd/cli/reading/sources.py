@@ -8,7 +8,9 @@ import contextlib
 import csv
 import gzip
 import itertools
+import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxgd.cli.reading.cells import MACROS
-from jaxgd.cli.reading.header import HEAD_LINES, Header, find_header, records
+from jaxgd.cli.reading.header import HEAD_LINES, Header, find_header, records, single_spaced
 from jaxgd.core.extras import require
 
 MOST_COLUMNS = 2_000
@@ -36,13 +38,15 @@ class Request:
     """What to read. `jaxgd ridge --help` explains each."""
 
     file: Path
-    target: str
+    target: str  # or for a prediction, any column that the file must have
     features: Sequence[str] = ()
     ignore: Sequence[str] = ()
     missing: Sequence[str] = ()
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str = "utf-8-sig"
+    header: bool | None = None
+    categorical: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -94,12 +98,15 @@ def _copy_rows(request: Request, copy: Path) -> Header:
     csv.field_size_limit(_LONGEST_ROW * HEAD_LINES)
     reader: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with reader(path, "rt", encoding=encoding) as file:
+        name = os.dup(sys.stdin.fileno()) if str(path) == "-" else path
+        with reader(name, "rt", encoding=encoding) as file:
             head = [file.readline(_LONGEST_ROW) for _ in range(HEAD_LINES)]
-            header = find_header(head, request.target, request.delimiter)
+            header = find_header(head, request.target, request.delimiter, request.header)
             with copy.open("w", encoding="utf-8", newline="") as rows:
-                rows.writelines(head[header.end :])
-                shutil.copyfileobj(file, rows, 2**20)
+                lines = itertools.chain(filter(None, head[header.end :]), file)
+                if header.width == 1:  # where an empty cell is a blank line
+                    lines = (line if line.strip() else '""\n' for line in lines)
+                rows.writelines(map(single_spaced, lines) if header.delimiter == " " else lines)
                 rows.write(_LAST_ROW)
     except UnicodeError:
         raise ValueError(
@@ -124,7 +131,7 @@ def _delimited(database: Any, copy: Path, header: Header, missing: Sequence[str]
                 quote = '"', escape = '"', new_line = '\\n', nullstr = chr(1), null_padding = true,
                 parallel = false, hive_partitioning = false, buffer_size = {2 * _LONGEST_ROW}
             )
-        ) WHERE CASE WHEN ascii(c0) BETWEEN 33 AND 126 THEN true
+        ) WHERE CASE WHEN ascii(c0) BETWEEN 33 AND 126 OR {header.width == 1} THEN true
             ELSE tidy(concat({", ".join(columns)})) <> '' END
     """)
     return Source(database, header.names, frozenset(), copy, header)

@@ -47,8 +47,13 @@ class Survey:
         name, place = self.source.names[cells.column], self.source.place(cells.first)
         return f"{name!r} has {cells.example[:40]!r} on {place}"
 
-    def check_numbers(self, column: int, remedy: str = "") -> None:
-        if words := self.of(column, "word"):
+    def check_numbers(self, column: int, if_text: str, remedy: str = "") -> None:
+        words = self.of(column, "word")
+        if not self.holds_numbers(column):
+            if not words:
+                raise ValueError(f"Column {self.source.names[column]!r} is empty.")
+            raise ValueError(f"Column {self.cite(words[0])}: it holds text, not numbers. {if_text}")
+        if words:
             size = self.count(column, "word")
             others = f", and {size - 1:,} more such cells" * (size > 1)
             raise ValueError(
@@ -95,16 +100,20 @@ class Survey:
         return "."
 
 
-def survey(source: Source) -> Survey:
+def survey(source: Source, has_target: bool = True) -> Survey:
     width = source.header.width + 1 if source.header else len(source.names)
     written = [column for column in range(width) if column not in source.typed]
     groups = _cells(source, written) if written else []
     data_rows, below = "true", False
     if source.header:
-        last_row = max((cells.last for cells in groups if cells.kind in NUMBER_KINDS), default=0)
-        if not last_row:
+        numbers = [cells.last for cells in groups if cells.kind in NUMBER_KINDS]
+        words = [c.last for c in groups if c.kind == "word" and (c.column or not numbers)]
+        if not (last_row := max(numbers + words * (not (has_target and numbers)), default=0)):
             raise ValueError("There are no numbers below the header.")
-        data_rows, below = f"row <= {last_row}", any(cells.last > last_row for cells in groups)
+        data_rows, below = (
+            f"row <= {last_row}",
+            any(cells.last > last_row for cells in groups if cells.kind not in ("empty", "absent")),
+        )
         groups = [cells for cells in groups if cells.first <= last_row]
         _check_row_lengths(source, groups)
     columns = defaultdict(list)

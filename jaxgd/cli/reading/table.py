@@ -1,88 +1,36 @@
 """A file's numbers, handed out a block of rows at a time."""
 
 import contextlib
-import functools
-import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jaxgd.cli.reading.columns import Choice, choose, target_column
-from jaxgd.cli.reading.header import listed
+from jaxgd.cli.reading.columns import expressions, features_of, levels_of, only_column
+from jaxgd.cli.reading.header import columns_named, listed
 from jaxgd.cli.reading.sources import Request, opened
 from jaxgd.cli.reading.survey import Survey, survey
-from jaxgd.core.linear import Linear
 from jaxgd.core.tuning import tuning
 
 _LARGEST = 1e100  # so that sums of squares stay finite
 _TOTAL = re.compile(r"\W*(grand )?(totals?|sum)\b", re.IGNORECASE)
 
-Blocks = Callable[[], Iterator[np.ndarray]]
-
 
 @dataclass(frozen=True)
-class Table:
-    """The complete rows. A block has the features' columns, and then the target's."""
+class Columns:
+    """The complete rows. A block has the features, with a category as its place, and the target."""
 
     features: list[str]
     target: str
-    blocks: Blocks
+    blocks: Callable[[], Iterator[np.ndarray]]
     rows: int
     rows_left_out: int
     columns_left_out: dict[str, str]
-    classes: tuple[str, str] | None
+    levels: dict[str, list[str]]  # of each categorical feature, and of a target that is text
     notices: list[str]
-
-    @property
-    def cells(self) -> int:
-        return self.rows * (len(self.features) + 1)
-
-    @property
-    def fits_in_memory(self) -> bool:
-        return self.cells <= tuning().held_cells
-
-    def whole(self, units: "Units") -> tuple[np.ndarray, np.ndarray]:
-        """X and y."""
-        X, y, end = np.empty((self.rows, len(self.features))), np.empty(self.rows), 0
-        for block in map(units.standardise, self.blocks()):
-            start, end = end, end + len(block)
-            X[start:end], y[start:end] = block[:, :-1], block[:, -1]
-        return X, y
-
-    def error(self, model: Linear) -> float:
-        """The root mean squared error."""
-        residuals = (model.predict(block[:, :-1]) - block[:, -1] for block in self.blocks())
-        return math.hypot(*map(np.hypot.reduce, residuals)) / math.sqrt(self.rows)
-
-    @functools.cached_property
-    def units(self) -> "Units":
-        origin = next(self.blocks())[0]  # which makes a constant column's mean exact
-        mean = origin + sum((block - origin).sum(0) for block in self.blocks()) / self.rows
-        lengths = np.hypot.reduce([np.hypot.reduce(block - mean) for block in self.blocks()])
-        return Units(mean, np.where(lengths, np.abs(lengths) / math.sqrt(self.rows), 1))
-
-
-@dataclass(frozen=True)
-class Units:
-    """Each column's mean and standard deviation, the target's last."""
-
-    mean: np.ndarray
-    scale: np.ndarray
-
-    def standardise(self, block: np.ndarray) -> np.ndarray:
-        return (block - self.mean) / self.scale
-
-    def but_the_target(self) -> "Units":
-        return Units(np.append(self.mean[:-1], 0), np.append(self.scale[:-1], 1))
-
-    def restore(self, model: Linear) -> Linear:
-        """A model of standardised columns, or a stack of them, in the file's own units."""
-        coef = np.asarray(model.coef) * (self.scale[-1] / self.scale[:-1])
-        level = self.mean[-1] + self.scale[-1] * np.asarray(model.intercept)
-        return Linear(coef, level - coef @ self.mean[:-1])
 
 
 @dataclass(frozen=True)
@@ -108,59 +56,84 @@ class Spool:
 
 
 @contextlib.contextmanager
-def read(request: Request, two_classes: bool = False) -> Iterator[Table]:
+def read(request: Request, two_classes: bool = False) -> Iterator[Columns]:
     with opened(request) as source:
-        target_column(source, request.target)  # a misspelling need not wait for the survey
-        surveyed = survey(source)
-        yield _table(surveyed, choose(surveyed, request, two_classes))
+        target = only_column(source, request.target)  # a misspelling need not wait for the survey
+        features, left_out = features_of(surveyed := survey(source), request, target)
+        coded = set(features) & set(columns_named(request.categorical, source.names))
+        levels = {column: levels_of(surveyed, column) for column in coded}
+        if two_classes and not surveyed.holds_numbers(target):
+            levels[target] = levels_of(surveyed, target, most=2)
+        else:
+            surveyed.check_numbers(target, "For one of two labels, use jaxgd fit --loss logistic.")
+        for column in (column for column in features if column not in coded):
+            remedy = ", or leave the column out with --ignore"
+            surveyed.check_numbers(column, "Name it in --categorical.", remedy)
+        columns = [*features, target]
+        stored = _spool(surveyed, columns, levels, request.decimal)
+        names, notices = [source.names[column] for column in columns], _notices(surveyed, left_out)
+        if _ends_with_totals(surveyed, stored):
+            stored = replace(stored, rows=stored.rows - 1)
+            notices.append("Left out the last row, which holds the totals of the others.")
+        dropped = sum(int(np.isnan(block).any(1).sum()) for _, block in stored.blocks())
+        if dropped:
+            gaps: Any = sum(np.isnan(block).sum(0) for _, block in stored.blocks())
+            gappy = listed([names[i] for i in np.argsort(-gaps, kind="stable") if gaps[i]])
+            if dropped == stored.rows:
+                raise ValueError(f"Every row has an empty cell, in {gappy}: use --ignore.")
+            notices += [
+                f"Left out {dropped:,} of {stored.rows:,} rows, for empty cells in {gappy}."
+            ]
+
+        def blocks() -> Iterator[np.ndarray]:
+            return filter(len, (block[~np.isnan(block).any(1)] for _, block in stored.blocks()))
+
+        named = {source.names[column]: own for column, own in levels.items()}
+        yield Columns(
+            names[:-1], names[-1], blocks, stored.rows - dropped, dropped, left_out, named, notices
+        )
 
 
-def _table(survey: Survey, choice: Choice) -> Table:
-    names = [survey.source.names[column] for column in choice.columns]
-    stored, notices = _spool(survey, choice.expressions), _notices(survey, choice)
-    if not stored.rows:
-        raise ValueError("The file has no rows.")
-    if _ends_with_totals(survey, stored):
-        stored = replace(stored, rows=stored.rows - 1)
-        notices.append("Left out the last row, which holds the totals of the others.")
-
-    dropped, gaps = 0, np.zeros(len(names), int)
-    for numbers, block in stored.blocks():
-        for row, column in np.argwhere(np.abs(block) > _LARGEST)[:1]:
-            raise ValueError(
-                f"Column {names[column]!r} has {block[row, column]:g} on "
-                f"{survey.source.place(int(numbers[row]))}, which is too large to fit. Correct it."
-            )
-        empty = np.isnan(block)
-        dropped, gaps = dropped + int(empty.any(1).sum()), gaps + empty.sum(0)
-    gappy = listed([names[column] for column in np.argsort(-gaps, kind="stable") if gaps[column]])
-    if dropped == stored.rows:
-        raise ValueError(f"Every row has an empty cell, in {gappy}: use --ignore or --features.")
-    if dropped:
-        notices.append(f"Left out {dropped:,} of {stored.rows:,} rows, for empty cells in {gappy}.")
-
-    def blocks() -> Iterator[np.ndarray]:
-        return filter(len, (block[~np.isnan(block).any(1)] for _, block in stored.blocks()))
-
-    outcome = stored.rows - dropped, dropped, choice.left_out, choice.classes, notices
-    return Table(names[:-1], names[-1], blocks, *outcome)
+@contextlib.contextmanager
+def read_features(
+    request: Request, levels: Mapping[str, Sequence[str]]
+) -> Iterator[tuple[Spool, list[str]]]:
+    """Every row, for a model that has these categories. And the notices."""
+    with opened(request) as source:
+        columns = {name: only_column(source, name) for name in request.features}
+        surveyed, known = survey(source, False), {columns[n]: own for n, own in levels.items()}
+        for column in (column for column in columns.values() if column not in known):
+            surveyed.check_numbers(column, "The model was fitted on numbers.")
+        yield _spool(surveyed, [*columns.values()], known, request.decimal), _notices(surveyed, {})
 
 
-def _spool(survey: Survey, expressions: list[str]) -> Spool:
-    source = survey.source
+def _spool(survey: Survey, columns: list[int], *how: Any) -> Spool:
+    source, own = survey.source, expressions(survey, columns, *how)
     # As one long column, which DuckDB spills to disk however wide the table is.
     ((cells,),) = source.ask(f"""
         CREATE TABLE numbers AS
-        SELECT coalesce(unnest([row, {", ".join(expressions)}]::DOUBLE[]), 'NaN') AS value
+        SELECT coalesce(unnest([row, {", ".join(own)}]::DOUBLE[]), 'NaN') AS value
         FROM cells WHERE {survey.data_rows}
     """)
+    if not cells:
+        raise ValueError("The file has no rows.")
     path, size = source.copy.with_name("numbers"), tuning().block_cells
     with path.open("wb") as file:
         for start in range(0, cells, size):
             query = f"FROM numbers WHERE rowid >= {start} AND rowid < {start + size}"
             source.database.execute(query).fetchnumpy()["value"].tofile(file)
     source.ask("DROP TABLE numbers")
-    return Spool(path, cells // (len(expressions) + 1), len(expressions))
+    stored, is_coded = Spool(path, cells // (len(own) + 1), len(own)), np.isin(columns, [*how[0]])
+    for numbers, block in stored.blocks():
+        for at, i in np.argwhere((abs(block) > _LARGEST) | (is_coded & (block < 0)))[:1]:
+            row, column = int(numbers[at]), columns[i]
+            ((cell,),) = source.ask(f"SELECT c{column}::VARCHAR FROM cells WHERE row = {row}")
+            cause = "a category that the model has not seen" if is_coded[i] else "too large to fit"
+            raise ValueError(
+                f"Column {source.names[column]!r} has {cell.strip()[:40]!r} on "
+                f"{source.place(row)}, which is {cause}. Correct it."
+            )
+    return stored
 
 
 def _ends_with_totals(survey: Survey, stored: Spool) -> bool:
@@ -177,15 +150,17 @@ def _ends_with_totals(survey: Survey, stored: Spool) -> bool:
     return bool((sums & (terms > 5)).sum() > stored.width / 2)
 
 
-def _notices(survey: Survey, choice: Choice) -> list[str]:
+def _notices(survey: Survey, left_out: dict[str, str]) -> list[str]:
     notices, header = [], survey.source.header
     if header and header.above:
         notices.append(f"Took line {header.above + 1} as the header.")
+    if header and not header.end:
+        notices.append("Took the file to have no header, and named its columns by position.")
     if header and header.units:
         notices.append(f"Left out line {header.end}, which has no numbers, as units.")
     if survey.notes_below:
         notices.append("Left out the text below the last row of numbers.")
-    for why in dict.fromkeys(choice.left_out.values()):
-        names = [name for name, cause in choice.left_out.items() if cause == why]
+    for why in dict.fromkeys(left_out.values()):
+        names = [name for name, cause in left_out.items() if cause == why]
         notices.append(f"Left out {listed(names, len(names))}: {why}.")
     return notices

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.cli.reading.table import Table
+from jaxgd.cli.design import Table
 from jaxgd.cli.writing.text import printable
 from jaxgd.core.extras import require
 from jaxgd.core.linear import Linear
+
+MODEL_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,17 @@ class Printout:
     draw: Callable[[Any], Any]  # takes a figure
 
 
-def check_destinations(source: Path, output: Path | None, plot: Path | None) -> None:
+def check_destinations(
+    source: Path, output: Path | None, plot: Path | None, is_model: bool
+) -> None:
     """Refuses, before any work, a file that cannot be written or must not be."""
     for flag, path, kinds in (
-        ("--output", output, (".csv", ".tsv", ".json")),
+        ("--output", output, (".csv", ".tsv", *[".json"] * is_model)),
         ("--plot", plot, (".png", ".svg", ".pdf")),
     ):
         if path is None:
             continue
-        if path.exists() and path.samefile(source):
+        if path.exists() and source.exists() and path.samefile(source):
             raise ValueError(f"{flag} would overwrite the data in {source}: choose another name.")
         if path.suffix.lower() not in kinds or path.is_dir():
             raise ValueError(f"{flag} needs a file that ends in {', '.join(kinds)}, not {path}.")
@@ -51,6 +55,8 @@ def by_name(table: Table, model: Linear) -> dict[str, Any]:
 def as_json(table: Table, report: Printout) -> str:
     left_out = {"columns": table.columns_left_out, "rows": table.rows_left_out}
     facts = {"target": table.target, "rows": table.rows, "left_out": left_out}
+    categories = {name: own for name, own in table.levels.items() if name != table.target}
+    facts |= {"format": MODEL_FORMAT, "columns": table.inputs, "categories": categories}
     return json.dumps(_plain(by_name(table, report.model) | facts | report.facts), indent=2)
 
 
@@ -70,11 +76,11 @@ def save(table: Table, report: Printout, path: Path) -> None:
         if kind == ".json":
             print(as_json(table, report), file=file)
         else:
-            rows = (map(_inert, row) for row in _plain(report.sheet))
+            rows = (map(inert, row) for row in _plain(report.sheet))
             csv.writer(file, delimiter="," if kind == ".csv" else "\t").writerows(rows)
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     """A spreadsheet would run a name that starts like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@")) else cell
 

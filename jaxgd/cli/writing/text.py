@@ -48,6 +48,15 @@ def coefficients(names: Sequence[str], models: Mapping[str, Linear]) -> str:
     return "\n".join(aligned([header, *rows], "<" + ">" * len(models)))
 
 
+def errors(facts: Mapping[str, Any]) -> str:
+    def shown(prefix: str) -> str:
+        share = facts[f"{prefix}r2"]
+        return f"{facts[f'{prefix}rmse']:.6g}" + f", R² {share:.6g}" * bool(np.isfinite(share))
+
+    held_out = f"\nHeld-out error {shown('held_out_')}." if "held_out_rmse" in facts else ""
+    return f"Root mean squared error {shown('')}.{held_out}"
+
+
 def tally(runs: Sweep) -> str:
     counts = (f"{n:,} {verdict(status)}" for status, n in Counter(runs.status.tolist()).items())
     return f"Verdicts: {', '.join(counts)}."

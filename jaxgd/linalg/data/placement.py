@@ -18,12 +18,12 @@ from jaxgd.linalg.data.problems import Regression, check_size
 from jaxgd.linalg.data.rows import Rows, beside, by_rows
 
 
-def answer_dtype(problem: Regression, lam: Any) -> Any:
+def answer_dtype(problem: Regression, *penalties: Any) -> Any:
     """The promoted floating dtype, or None for NumPy's float64.
 
     X decides, because a float32 model is of no use on float64 rows such as timestamps.
     """
-    arguments = [problem.X, problem.y, problem.weights, lam]
+    arguments = [problem.X, problem.y, problem.weights, *penalties]
     if not (isinstance(problem.X, jax.Array) or is_traced(arguments)):
         return None
     typed = [a for a in arguments if hasattr(a, "dtype") and not is_table(a)]

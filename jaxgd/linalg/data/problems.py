@@ -1,6 +1,5 @@
 """Checks what the user passed, and says what is wrong with it."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,6 @@ OUT_OF_RANGE = (
     "The data are too large or too small: their squares, or the answer, do not fit in "
     "floating point. Rescale X, y or the weights."
 )
-_UNLABELLED = "folds has missing labels, or labels of mixed types: label every row."
 
 
 class Regression(NamedTuple):
@@ -30,7 +28,7 @@ class Regression(NamedTuple):
     def of(cls, X: Any, y: Any, weights: Any = None, *, intercept: bool = False) -> "Regression":
         """Checks all that can be checked without reading X and y."""
         columns = column_names(X)
-        X, y = _real(X, "X"), _real(y.toarray() if hasattr(y, "toarray") else y, "y")
+        X, y = real(X, "X"), real(y.toarray() if hasattr(y, "toarray") else y, "y")
         if X.ndim != 2 or not X.shape[1]:
             raise ValueError(
                 f"X has shape {X.shape}, but needs rows and at least one column. "
@@ -43,12 +41,12 @@ class Regression(NamedTuple):
                 f"or ({n}, k) for k targets."
             )
         if weights is not None:
-            weights = _real(weights, "weights")
+            weights = real(weights, "weights")
             if weights.shape != (n,):
                 raise ValueError(
                     f"X has {n} rows, but weights has shape {weights.shape}: give one to each row."
                 )
-            _refuse_negative(weights, "weights", "row")
+            refuse_negative(weights, "weights", "row")
         targets = y.reshape(n, 1) if y.ndim == 1 else y
         return cls(X, targets, weights, bool(intercept), y.ndim == 1, columns)
 
@@ -56,19 +54,20 @@ class Regression(NamedTuple):
         n, d = self.X.shape
         if not n:
             raise ValueError("X has no rows: there is nothing to fit.")
-        check_size(min(n, d), f"X has {n:,} rows and {d:,} columns", "one of the two", self.X)
+        if not hasattr(self.X, "toarray"):
+            check_size(min(n, d), f"X has {n:,} rows and {d:,} columns", "one of the two")
         if self.weights is None or isinstance(self.weights, Tracer):
             return
         with eval_context():
             if not self.weights.any():
                 raise ValueError("All weights are zero: give at least one row some weight.")
 
-    def blame(self) -> ValueError:
+    def blame(self, matrix: str = "X") -> ValueError:
         """Why an answer came out NaN or infinite."""
-        for name, array in ("X", self.X), ("y", self.y):
+        for name, array in (matrix, self.X), ("y", self.y):
             if found := _first_non_finite(array):
                 row, column = found
-                if name == "X" and self.columns:
+                if name == matrix and self.columns:
                     column = f"{column} ({self.columns[column]!r})"
                 place = "" if name == "y" and self.one_target else f", column {column}"
                 return ValueError(
@@ -77,14 +76,11 @@ class Regression(NamedTuple):
         return ValueError(OUT_OF_RANGE)
 
 
-def check_size(size: int, cause: str, what: str, X: Any = None) -> None:
+def check_size(size: int, cause: str, what: str) -> None:
     if size > LARGEST:
-        remedy = "jaxgd.minimize with jaxgd.costs.least_squares"
-        if hasattr(X, "toarray"):
-            remedy = "scipy.sparse.linalg.lsqr(X, y, damp=lam**0.5)"
         raise ValueError(
             f"{cause}, and the closed form needs {what} to be at most {LARGEST:,}. "
-            f"Use {remedy} instead."
+            "Use jaxgd.minimize with jaxgd.costs.least_squares instead."
         )
 
 
@@ -106,29 +102,6 @@ def grid(lams: Any) -> Array:
     return lams
 
 
-def split(folds: Any, n: int) -> list[slice] | list[np.ndarray]:
-    """The rows of each fold, from a count of consecutive folds or a label for each row."""
-    labels = np.asarray(folds)
-    if labels.ndim == 0:
-        count = fold_count(labels.item())
-        if count > n:
-            raise ValueError(f"folds is {count}, but X has only {n} rows: ask for fewer folds.")
-        ends = [i * (n // count) + min(i, n % count) for i in range(count + 1)]
-        return [slice(*pair) for pair in itertools.pairwise(ends)]
-    if labels.shape != (n,):
-        raise ValueError(
-            f"X has {n} rows, but folds has shape {labels.shape}: give a count of folds, "
-            "or a label for each row."
-        )
-    try:
-        names, numbers, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    except TypeError:
-        raise ValueError(_UNLABELLED) from None
-    if (names != names).any():
-        raise ValueError(_UNLABELLED)
-    return np.split(np.argsort(numbers, kind="stable"), counts.cumsum()[:-1])
-
-
 def fold_count(folds: Any) -> int:
     if not isinstance(folds, int | np.integer) or folds < 2:
         raise ValueError(f"folds is {folds!r}, but a count of folds is an integer of 2 or more.")
@@ -136,12 +109,12 @@ def fold_count(folds: Any) -> int:
 
 
 def _penalties(value: Any, name: str) -> Array:
-    array = _real(value, name)
-    _refuse_negative(array, name, "position")
+    array = real(value, name)
+    refuse_negative(array, name, "position")
     return array if isinstance(array, jax.Array) else array.astype(np.float64)
 
 
-def _real(value: Any, name: str) -> Array:
+def real(value: Any, name: str) -> Array:
     array = value.tocsr() if hasattr(value, "tocsr") else as_array(value, name)
     if array.dtype.kind == "c":
         raise ValueError(f"{name} is complex, and ridge needs real numbers.")
@@ -167,7 +140,7 @@ def _refuse_blurred_integers(array: np.ndarray, name: str) -> None:
             )
 
 
-def _refuse_negative(array: Array, name: str, unit: str) -> None:
+def refuse_negative(array: Array, name: str, unit: str) -> None:
     if isinstance(array, Tracer) or not array.size:
         return
     with eval_context():

@@ -13,13 +13,15 @@ from jaxgd.linalg.factorisations.svd import times
 from jaxgd.linalg.roots import compress
 
 
-def narrowed(problem: Regression) -> tuple[Regression, Callable[[Array], Array]]:
+def narrowed(
+    problem: Regression, penalty: object = None
+) -> tuple[Regression, Callable[[Array], Array]]:
     """The problem in a basis for the span of its rows, and the way back for coefficients.
 
-    A rotation changes no prediction and no penalty. Any other problem is left as it is.
+    A rotation changes no prediction, nor the identity `penalty`. Any other is left as it is.
     """
     X, (n, d) = problem.X, problem.X.shape
-    if not hasattr(X, "toarray") or n >= d or n * d <= tuning().densified_entries:
+    if penalty or not hasattr(X, "toarray") or n >= d or n * d <= tuning().densified_entries:
         return problem, lambda coef: coef
     with placed(problem, None):
         columns = X.T.tocsr()

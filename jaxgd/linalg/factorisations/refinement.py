@@ -49,11 +49,13 @@ def refine(
     *,
     rate: Array | None,
     tolerance: float,
+    penalty: Array | None = None,
 ) -> Estimate:
     """Steps until the error is within `tolerance`, which at `EPS` takes extended precision.
 
     `solve` approximates `(XᵀX + λI)⁻¹`, and shrinks an error by `rate`: None if that has to be
-    observed. Errors are measured with each coefficient multiplied by its `scale`.
+    observed. Errors are measured with each coefficient multiplied by its `scale`. `penalty` is a
+    matrix, or the diagonal of one, in the place of `I`.
     """
     xp, exact, offset = rows.xp, tolerance <= EPS, centre.offset[: rows.d]
     correlate = _exactly(rows) if exact else functools.partial(_plainly, rows)
@@ -61,7 +63,7 @@ def refine(
     def step(state: Any) -> Any:
         (coef, level, _), before, count = state
         along_x, along_one = correlate(coef, level)
-        change = solve(along_x - lam * coef - offset[:, None] * along_one)
+        change = solve(along_x - lam * penalty_times(penalty, coef) - offset[:, None] * along_one)
         if rows.intercept:
             level = level + along_one / centre.weight - offset @ change
         coef = coef + change
@@ -75,6 +77,20 @@ def refine(
         return (state[0].error > tolerance) & (state[2] < _MOST_STEPS)
 
     return while_loop(go_on, step, (start, start.error, 0))[0]
+
+
+def penalty_times(penalty: Array | None, coef: Array) -> Array:
+    """A matrix's product keeps its digits, although differences of smooth coefficients cancel."""
+    if penalty is None or penalty.ndim == 1:
+        return coef if penalty is None else penalty[:, None] * coef
+    xp, d = namespace(penalty, coef), len(coef)
+    units = _power_of_two_above(xp.sqrt(penalty.diagonal()))[:, None]  # no entry is then above one
+    low, whole = penalty / units / units.T * 2.0**_MATRIX_BITS, coef * units
+    high = xp.rint(low)
+    first, second, rest = (
+        high @ part for part in _slices(whole, xp.sqrt(squares(whole)), d, d**0.5)
+    )
+    return (first + second + (rest + (low - high) @ whole)) * (units / 2**_MATRIX_BITS)
 
 
 def _plainly(rows: Rows, coef: Array, level: Array) -> tuple[Array, Array]:
@@ -127,7 +143,7 @@ def _exactly(rows: Rows) -> Correlate:
     return correlate
 
 
-def _slices(columns: Array, length: Array, count: Array, reach: float) -> Array:
+def _slices(columns: Array, length: Array, count: Any, reach: float) -> Array:
     """Two slices on grids, and the rest, of columns of `count` entries and at most `length`."""
     xp, slices = namespace(columns), []
     for _ in range(2):

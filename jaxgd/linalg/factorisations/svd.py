@@ -13,33 +13,35 @@ from jaxgd.linalg.roots import SMALLEST, Root, as_root, easy, from_moments
 
 # A column that others explain to this share of its length is dependent. NIST's Filip has full
 # rank at 1e-10, and the rounding in a root stays near 1e-15.
-_RANK_CUT = 1e-13
+RANK_CUT = 1e-13
 
 
 class SVD(NamedTuple):
     """The centred, weighted X is `U diag(values) basisᵀ`.
 
+    With a penalty `P`, `X basis = U diag(values)` and `basisᵀ P basis = diag(penalised)`.
     A `lam` below has shape (..., 1, 1), or (k,) for one λ to each target.
     """
 
-    basis: Array  # (d, m), orthonormal
-    values: Array  # (m, 1), falling, and exactly zero past the rank
+    basis: Array  # (d, m), orthonormal if there is no `P`
+    values: Array  # (m, 1), exactly zero past the rank
     y: Array  # Uᵀy, (m, k)
     centre: Centre
     error: Array  # relative, of a solution in its weakest direction
     least_lam: Array = np.float64(0)  # below which there is no answer
+    penalised: Array = np.float64(1)  # or (m, 1), zero for a direction that has no penalty
 
     def coordinates(self, lam: Array) -> Array:
         """The ridge solution in `basis`."""
         lam = namespace(self.y).where(lam < self.least_lam, np.nan, lam)
-        return divide(self.values, self.values**2 + lam) * self.y
+        return divide(self.values, self.values**2 + lam * self.penalised) * self.y
 
     def coef(self, lam: Array) -> Array:
         return times(self.basis, self.coordinates(lam))
 
     def solve(self, right: Array, lam: Array) -> Array:
         """`(XᵀX + λI)⁻¹ right`, within the span of the rows."""
-        denominators = (self.values**2 + lam) * (self.values > 0)
+        denominators = (self.values**2 + lam * self.penalised) * (self.values > 0)
         return self.basis @ divide(self.basis.T @ right, denominators)
 
 
@@ -114,7 +116,7 @@ def by_pivoted_qr(root: Root) -> SVD:
 def _row_space(X: Array, lengths: Array, rounding: Array) -> tuple[Array, Array, Array]:
     """Orthonormal columns, a mask of those that span X's rows, and X's scaled condition number."""
     xp, m = namespace(X), len(X)
-    noise = xp.where(lengths > 0, _RANK_CUT * lengths + rounding, 1)
+    noise = xp.where(lengths > 0, RANK_CUT * lengths + rounding, 1)
     # Pivots lean a little towards long columns: expressing the short by the long loses less.
     depth = xp.where(lengths > 0, xp.log10(lengths.max() / lengths), 0)
     lean = 10 ** (-depth * 3 / xp.maximum(depth.max(), 3))
@@ -132,4 +134,4 @@ def _row_space(X: Array, lengths: Array, rounding: Array) -> tuple[Array, Array,
     is_pivot = xp.arange(X.shape[1]) < kept.sum()
     mix = xp.where(is_pivot | ~kept[:, None], xp.eye(*X.shape), mix)
     space = xp.linalg.qr(mix.T)[0][xp.argsort(order)]
-    return space, kept, xp.sqrt(squares(inverse).max() * m) / _RANK_CUT
+    return space, kept, xp.sqrt(squares(inverse).max() * m) / RANK_CUT

@@ -13,13 +13,16 @@ import numpy as np
 from jaxgd.core.backend import Array, namespace
 from jaxgd.core.tuning import tuning
 from jaxgd.linalg.backend import EPS, divide, squares
+from jaxgd.linalg.data.penalties import Penalty
 from jaxgd.linalg.data.rows import Rows, Term, dispatched
 from jaxgd.linalg.factorisations.svd import SVD, factorise
 from jaxgd.linalg.held_out.validation import fold_errors, fold_roots, in_pieces
 from jaxgd.linalg.roots import merge
 
 
-def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
+def leave_one_out_errors(
+    rows: Rows, svd: SVD, lams: np.ndarray, penalty: Penalty | None = None
+) -> np.ndarray:
     """The weighted mean squared errors, (λ, k), for recentred rows and their SVD.
 
     A row whose margin is lost in rounding, such as a wild outlier, is held out like a fold.
@@ -35,7 +38,7 @@ def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
         return in_pieces(errors, lams, svd)
 
     errors = by_formula(rows)
-    if not any(doubts):
+    if not any(doubts) and (penalty is None or np.isfinite(errors).all()):
         return errors
     trust = np.asarray(_trust(rows, svd, lams.min(keepdims=True)))
     # Outliers have the smallest margins. Past them come rows that alone use some column, which
@@ -47,7 +50,7 @@ def leave_one_out_errors(rows: Rows, svd: SVD, lams: np.ndarray) -> np.ndarray:
         worst = worst[:most]
     others = np.delete(np.arange(rows.n), worst)
     held, rest = fold_roots(raw, worst[:, None]), fold_roots(raw, [others])
-    refitted = fold_errors(held, lams, rows.intercept, True, rest) if held else 0
+    refitted = fold_errors(held, lams, rows.intercept, True, rest, penalty) if held else 0
     refitted = refitted / float(svd.centre.weight)
     return refitted + (by_formula(rows.subset(others)) if rest else np.zeros_like(errors))
 
@@ -89,7 +92,7 @@ def _formula(svd: SVD, lams: Array, intercept: bool, saturated: Array) -> Term:
     # At λ = 0, a row that is fitted exactly gives 0/0, and the limit is wanted.
     lams = xp.maximum(lams, 1e-30 * xp.where(powers > 0, powers, 1).min(initial=1.0))
     # The share of each direction that each λ gives up, after a first column for all of it.
-    given_up = xp.concatenate([xp.ones((m, 1)), lams / (powers + lams)], axis=1)
+    given_up = xp.concatenate([xp.ones((m, 1)), svd.penalised * lams / (powers + lams)], axis=1)
     unexplained = (given_up[:, :, None] * svd.y[:, None]).reshape(m, (len(lams) + 1) * k)
     noise = 4 * (svd.error + EPS * m**0.5)
 

@@ -4,11 +4,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgd.core.backend import Array
+from jaxgd.linalg.data.penalties import Penalty
 from jaxgd.linalg.data.rows import Rows, dispatched
-from jaxgd.linalg.factorisations.svd import SVD, factorise, times
+from jaxgd.linalg.factorisations.generalised import svd_of
+from jaxgd.linalg.factorisations.svd import SVD, times
+from jaxgd.linalg.held_out.folds import Folds
 from jaxgd.linalg.moments import recentred
 from jaxgd.linalg.roots import Root, compress, merge
 
@@ -27,20 +31,45 @@ def choose(lams: np.ndarray, errors: np.ndarray, per_target: bool) -> tuple[Any,
 
 
 def across_folds(
-    roots: Sequence[Root], lams: Array | None, intercept: bool, precise: bool
+    roots: Sequence[Root],
+    lams: Array | None,
+    intercept: bool,
+    precise: bool,
+    penalty: Penalty | None = None,
 ) -> tuple[SVD, np.ndarray, np.ndarray]:
     """The SVD of all the rows, the grid of λ, and the mean squared held-out errors."""
     check_two(len(roots), "folds")
-    svd = factorise(merge(roots, intercept, precise), precise)
+    svd = svd_of(merge(roots, intercept, precise), precise, penalty)
     lams = grid_for(svd, lams)
-    return svd, lams, fold_errors(roots, lams, intercept, precise) / float(svd.centre.weight)
+    errors = fold_errors(roots, lams, intercept, precise, penalty=penalty)
+    return svd, lams, errors / float(svd.centre.weight)
+
+
+def root_pairs(rows: Rows, folds: Folds) -> Iterator[tuple[Root, Root]]:
+    """For each split, the roots of the rows that it holds out and of those that it trains on."""
+    if folds.training is None:
+        check_two(len(roots := fold_roots(rows, folds.held)), "folds")
+        yield from _splits(roots, [], lambda some: merge(some, rows.intercept, rows.precise))
+        return
+    for training, held in folds.pairs(rows.n):
+        if len(pair := fold_roots(rows, [held, training])) < 2:
+            raise ValueError("A split in folds has no rows with any weight on one of its sides.")
+        yield pair[0], pair[1]
+
+
+def across_pairs(
+    pairs: Iterable[tuple[Root, Root]], lams: np.ndarray, precise: bool, penalty: Penalty | None
+) -> np.ndarray:
+    """The mean squared errors over all the rows that are held out."""
+    found = [(_pair_errors(*pair, lams, precise, penalty), pair[0].centre.weight) for pair in pairs]
+    return np.sum([errors for errors, _ in found], 0) / sum(float(weight) for _, weight in found)
 
 
 def grid_for(svd: SVD, lams: Array | None) -> np.ndarray:
     """By default, from hardly shrinking the weakest direction to hardly fitting the strongest."""
     if lams is not None:
         return np.asarray(lams, np.float64)
-    powers = np.asarray(svd.values) ** 2
+    powers = np.asarray(svd.values) ** 2 * np.asarray(svd.penalised)
     powers = powers[powers > 0] if powers.any() else np.ones(1)
     return np.geomspace(max(1e-5 * powers.min(), 1e-30 * powers.max()), 1e3 * powers.max(), 100)
 
@@ -52,16 +81,24 @@ def fold_roots(rows: Rows, folds: Iterable[slice | np.ndarray]) -> list[Root]:
 
 
 def fold_errors(
-    folds: Sequence[Root], lams: Array, intercept: bool, precise: bool, rest: Sequence[Root] = ()
+    folds: Sequence[Root],
+    lams: Array,
+    intercept: bool,
+    precise: bool,
+    rest: Sequence[Root] = (),
+    penalty: Penalty | None = None,
 ) -> np.ndarray:
     """The weighted sums of squared held-out errors, (λ, k). `rest` is never held out."""
-
-    def errors(held: Root, training: Root) -> np.ndarray:
-        svd = factorise(training, precise)
-        return in_pieces(lambda some: _score(svd, held, some), lams, svd)
-
     pairs = _splits(list(folds), list(rest), lambda roots: merge(roots, intercept, precise))
-    return functools.reduce(np.add, (errors(*pair) for pair in pairs))
+    return functools.reduce(np.add, (_pair_errors(*pair, lams, precise, penalty) for pair in pairs))
+
+
+def _pair_errors(
+    held: Root, training: Root, lams: Array, precise: bool, penalty: Penalty | None
+) -> np.ndarray:
+    svd = svd_of(training, precise, penalty)
+    held = jax.device_get(held) if penalty else held
+    return in_pieces(lambda some: _score(svd, held, some), lams, svd)
 
 
 def _splits(

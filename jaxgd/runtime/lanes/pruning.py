@@ -20,7 +20,7 @@ def rungs(prune: Any) -> tuple[float, ...]:
     if not isinstance(prune, Iterable):
         return _USUAL_RUNGS if prune else ()
     shares = tuple(prune)
-    if not all(isinstance(share, numbers.Real) and 0 < share < 1 for share in shares):
+    if not all(isinstance(share, numbers.Real) and 0 < float(share) < 1 for share in shares):
         raise ValueError(f"prune is True, or shares of the run between 0 and 1, not {prune!r:.60}.")
     return tuple(sorted(map(float, shares)))
 
