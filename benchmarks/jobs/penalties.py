@@ -16,7 +16,7 @@ def banded(n, sizes, targets):
 
 
 def groups_race(n, sizes, targets):
-    """The answer is the error on new rows. himalaya's search has its default of 100 candidates."""
+    """The answer is the error on new rows. himalaya gets the fewest candidates that come within 1%."""
     from himalaya.kernel_ridge import MultipleKernelRidgeCV
     from himalaya.ridge import GroupRidgeCV
 
@@ -40,8 +40,12 @@ def groups_race(n, sizes, targets):
         model = MultipleKernelRidgeCV("precomputed", **options).fit(kernels[:, :n], y[:n])
         return error(model.predict(kernels[:, n:]))
 
+    theirs, goal = primal if n > len(groups) else dual, 1.01 * ours()
+    for own["n_iter"] in (3, 5, 10, 20, 50, 100):
+        if theirs() <= goal:
+            break
     title = f"{len(sizes)} groups, {n:,}×{len(groups):,}, {targets} targets, 5 folds"
-    return Race(title, ours, {"himalaya": primal if n > len(groups) else dual}, 5, 0.03)
+    return Race(title, ours, {f"himalaya, {own['n_iter']} candidates": theirs}, 5, 0.03)
 
 
 def kernel_race(n, targets, folds):

@@ -171,7 +171,6 @@ def _on_grid(
 
 def _iterated(problem: Regression, lams: np.ndarray, penalty: Penalty | None) -> Any:
     with placed(problem, None):
-        _ = penalty and penalty.check_large()
         return iterative.path(problem, np.asarray(lams, float), penalty)
 
 
@@ -189,7 +188,6 @@ def _iterated_cv(
             "folds and a short list of lams."
         )
     with placed(problem, None):
-        _ = penalty and penalty.check_large()
         errors = iterative.fold_errors(problem, _for_each_target(problem, lams), penalty, folds)
         lam, errors = validation.choose(lams := np.asarray(lams, float), errors, per_target)
         coef, level = iterative.path(

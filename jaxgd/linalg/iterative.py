@@ -24,6 +24,8 @@ def is_needed(problem: Regression, penalty: Penalty | None) -> bool:
 
 def path(problem: Regression, lams: np.ndarray, penalty: Penalty | None) -> tuple[Any, Any]:
     """Coefficients (L, d, k) and intercepts (L, k), for `lams` of shape (L, k)."""
+    if penalty is not None:
+        penalty.check()
     coef, level = map(np.array, zip(*_models(problem, lams, penalty), strict=True))
     return coef, level
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgd.core.backend import Array, namespace
@@ -27,18 +26,17 @@ _FLOAT32_TOLERANCE = 3e-8
 def solve_penalised(penalty: Penalty, rows: Rows, lam: Array) -> Model:
     """On data that are not being traced."""
     rows = recentred(rows)
-    if rows.wide or lam.ndim or rows.n * rows.d <= _SMALL:
+    if (rows.wide and penalty.is_diagonal) or lam.ndim or rows.n * rows.d <= _SMALL:
         return polished(rows, svd_of_rows(rows, penalty), lam, penalty)
-    _ = penalty.is_diagonal or penalty.root  # which refuses a matrix that has none
+    penalty.check()
     moments = measure(rows)
-    centre, gram, cross, _, sizes = jax.device_get(moments)
-    matrix = gram + lam * (np.diag(penalty.dense) if penalty.is_diagonal else penalty.dense)
-    factor, coef, condition = factor_and_solve(matrix, sizes + lam * penalty.diagonal, 0.0, cross)
-    blur = condition * (centre.rounding(rows.d) / factor.scale[:, 0]).max() ** 2
-    is_easy = condition < (1e3 if rows.precise else 1e8) and blur < 0.01
-    if is_easy and factor.scale.min() ** 2 > SMALLEST:
-        return coef, centre.intercept(coef)
-    return polished(rows, svd_of(from_moments(rows, moments), rows.precise, penalty), lam, penalty)
+    attempt = _primal(rows, moments, lam, penalty.dense, rough=False)
+
+    def carefully() -> Model:
+        root = as_root(rows) if rows.wide else from_moments(rows, moments)
+        return polished(rows, svd_of(root, rows.precise, penalty), lam, penalty)
+
+    return otherwise(attempt, carefully)
 
 
 def solve(rows: Rows, lam: Array) -> Model:
@@ -89,10 +87,16 @@ def _solve_tall(rows: Rows, lam: Array) -> Model:
 
 
 @dispatched
-def _primal(rows: Rows, moments: Moments, lam: Array, *, rough: bool) -> tuple[Model, Array]:
+def _primal(
+    rows: Rows, moments: Moments, lam: Array, penalty: Array | None = None, *, rough: bool
+) -> tuple[Model, Array]:
     """Cholesky on the normal equations, refined if they are not well conditioned."""
     xp, centre = rows.xp, moments.centre
-    factor, coef, condition = factor_and_solve(moments.gram, moments.sizes, lam, moments.cross)
+    gram, sizes, shift = moments.gram, moments.sizes, lam
+    if penalty is not None:
+        added = lam * (penalty if penalty.ndim == 2 else xp.diag(penalty))
+        gram, sizes, shift = gram + added, sizes + added.diagonal(), 0.0
+    factor, coef, condition = factor_and_solve(gram, sizes, shift, moments.cross)
     scale = factor.scale[:, 0]
     good = (condition < (1e3 if rough else 1e10)) & (scale.min() ** 2 > SMALLEST)
     if rows.intercept:
@@ -110,7 +114,7 @@ def _primal(rows: Rows, moments: Moments, lam: Array, *, rough: bool) -> tuple[M
     start = start._replace(error=xp.where(good, error, 0))
 
     def refined() -> Estimate:
-        how: Any = {"rate": rate, "tolerance": tolerance}
+        how: Any = {"rate": rate, "tolerance": tolerance, "penalty": penalty}
         return refine(rows, centre, lam, start, factor.solve, factor.scale, **how)
 
     end = otherwise((start, start.error <= tolerance), refined)

@@ -11,6 +11,7 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
 from jaxgd import Linear
+from jaxgd.cli import design
 from jaxgd.cli.commands import problems
 from jaxgd.cli.reading import table
 from jaxgd.cli.reading.sources import Request

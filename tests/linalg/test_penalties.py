@@ -267,3 +267,13 @@ def test_a_residual_that_is_too_large_is_an_error(monkeypatch):
     X = sp.random_array((17_000, 17_000), density=1e-4, rng=0)
     with pytest.raises(ValueError, match="left a relative residual"):
         ridge(X, np.ones(17_000), 1e-6)
+
+
+@pytest.mark.parametrize("lam", [1e-3, 1e4, 1e14])
+@pytest.mark.parametrize(
+    "P", [differences(5), np.array([0, 1, 1e3, 0, 1e-3])], ids=["matrix", "vector"]
+)
+def test_many_rows_agree_with_exact_arithmetic(lam, P):
+    X, y, _ = raw(4, 40, 5)
+    model = ridge(np.tile(X, (100, 1)), np.tile(y, 100), lam, penalty=P, intercept=True)
+    assert_allclose(flat(model), exactly(X, y, lam, P, np.full(40, 100.0), True), rtol=1e-9)

@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxgd.core.arrays import row_labels
 from jaxgd.core.backend import Array
+from jaxgd.linalg.backend import cholesky
 from jaxgd.linalg.data.problems import check_size, real, refuse_negative
-from jaxgd.linalg.factorisations.spectrum import decompose
+from jaxgd.linalg.factorisations.spectrum import decompose, equilibrated
 
+_DENSE_UP_TO = 4096
 _NULL = 1e-14  # an eigenvalue of the scaled matrix, beside its highest, that is only rounding
 
 
@@ -49,14 +51,22 @@ class Penalty:
         root[:, used] = spectrum.root[kept]
         return root
 
-    def check_large(self) -> None:
-        """For a matrix that is too large to factorise: seeks a direction of negative curvature."""
+    def check(self) -> None:
+        """Raises unless it is positive semidefinite, and is quicker than `root`."""
+        if self.is_diagonal:
+            return
+        if hasattr(self.values, "toarray") and len(self.diagonal) > _DENSE_UP_TO:
+            self._seek_negative_curvature()
+            return
+        scaled = equilibrated(self.dense)[1]
+        scaled.flat[:: len(scaled) + 1] += 100 * self.eps
+        if np.isnan(cholesky(scaled)[-1, -1]):
+            _ = self.root
+
+    def _seek_negative_curvature(self) -> None:
         from scipy.sparse import csr_array, diags_array
         from scipy.sparse.linalg import lobpcg
 
-        if self.is_diagonal or len(self.diagonal) < 2000:
-            _ = self.is_diagonal or self.root
-            return
         scale: Any = diags_array((self.diagonal + (self.diagonal == 0)) ** -0.5)
         scaled = scale @ csr_array(self.values) @ scale
         guess = np.random.default_rng(0).normal(size=(len(self.diagonal), 2))

@@ -48,6 +48,9 @@ def svd_of(root: Root, precise: bool, penalty: Penalty | None) -> SVD:
     free = _factorised(Z[:, :f], np.c_[Z[:, f:], root.y], noise[:f], root, precise)
     fitted = free.coef(np.zeros(()))
     left = np.c_[Z[:, f:], root.y] - Z[:, :f] @ fitted
+    if (used := free.values[:, 0] > 0).any():  # what is left has as many dimensions fewer
+        taken = Z[:, :f] @ (free.basis[:, used] / free.values[used].T)
+        left = np.linalg.qr(taken, "complete")[0][:, used.sum() :].T @ left
     fitted, noise = fitted[:, : d - f], noise[f:] + noise[:f] @ abs(fitted[:, : d - f])
     rest = _factorised(left[:, : d - f], left[:, d - f :], noise, root, precise)
     zeros = np.zeros((d - f, len(free.values)))
@@ -65,8 +68,8 @@ def svd_of(root: Root, precise: bool, penalty: Penalty | None) -> SVD:
 def _factorised(X: np.ndarray, y: np.ndarray, noise: np.ndarray, root: Root, precise: bool) -> SVD:
     """A column is dependent if the others explain it to within its `noise`."""
     centre = Centre(np.float64(1), noise * (2 / EPS), noise * 0)  # whose `rounding` that is
-    if not X.shape[1]:
-        return SVD(np.zeros((0, 0)), np.zeros((0, 1)), y[:0], centre, root.error)
+    if not X.size:
+        return SVD(X[:0].T, np.zeros((0, 1)), y[:0], centre, root.error)
     if len(X) > X.shape[1]:
         rotation, X = np.linalg.qr(X)
         y = rotation.T @ y
