@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from jaxgd.search.tune import tune
     from jaxgd.verdicts.status import Status
 
+__version__ = "0.2.0"
+
 # Each name is imported when it is first used, so that `jaxgd --help` does not wait for JAX.
 # A new one goes in above too, for type checkers.
 _MODULES = ("analytic", "costs", "linalg", "plot", "sklearn")

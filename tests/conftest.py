@@ -21,6 +21,8 @@ if os.environ.get(_QUICK, "1") == "1":  # XLA reads its flags when the backend s
     os.environ.setdefault("XLA_FLAGS", emitter)
 if jax.default_backend() == "cpu":
     jax.config.update(_QUICK.lower(), os.environ.setdefault(_QUICK, "1") == "1")
+else:  # the tests' own reference code would get TF32 products
+    jax.config.update("jax_default_matmul_precision", "highest")
 settings.register_profile(
     "seeded",
     derandomize=True,

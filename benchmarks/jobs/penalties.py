@@ -16,7 +16,7 @@ def banded(n, sizes, targets):
 
 
 def groups_race(n, sizes, targets):
-    """The answer is the error on new rows. himalaya gets the fewest candidates that come within 1%."""
+    """It gives the error on new rows. himalaya gets the fewest candidates to come within 1%."""
     from himalaya.kernel_ridge import MultipleKernelRidgeCV
     from himalaya.ridge import GroupRidgeCV
 

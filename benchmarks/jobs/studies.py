@@ -12,7 +12,7 @@ import jaxgd
 from benchmarks.datasets import housing, standardise
 from benchmarks.harness import Race, job, seconds
 from jaxgd.core.precision import accurate_products
-from jaxgd.fastpaths.simd import kernels
+from jaxgd.fastpaths import verification
 
 SPACE = {"learning_rate": (1e-5, 1.0), "weight_decay": (1e-3, 10.0)}
 
@@ -70,7 +70,7 @@ def tune():
         start, loss, data, score = network(name)
         for seed in range(3):
             jax.clear_caches()
-            kernels.remembered.cache_clear()
+            verification.remembered.cache_clear()
             began = time.perf_counter()
             options = {"optimizer": optax.adamw, "steps": steps, "score": score, "seed": seed}
             ours = float(jaxgd.tune(loss, start, *data, over=space, **options).best.score)

@@ -26,6 +26,7 @@ def parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{name}: {summary}. {details}")
 
     command("demo", "sweep learning rates on generated data", "It needs no file and no extra.")
+    command("check", "try every fast path beside the plain loop", "Add its output to a bug report.")
     units = "Coefficients are in the file's own units."
     ridge = command("ridge", "ridge regression in closed form", units)
     units = f"It standardises the features inside. {units}"

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from jaxgd import Linear
 from jaxgd.cli import design
-from jaxgd.cli.commands import problems
+from jaxgd.cli.commands import check, problems
 from jaxgd.cli.reading import table
 from jaxgd.cli.reading.sources import Request
 
@@ -226,7 +226,7 @@ def test_a_table_too_large_to_hold_gives_the_same_models(jaxgd, raw, monkeypatch
     assert chosen.model == pytest.approx(standardised(Ridge(chosen.json["lam"]), X, y))
 
     with table.read(Request(raw, "y")) as rows:
-        problem = problems.least_squares(rows, 5.0)
+        problem = problems.least_squares(design.table_of(rows, True), 5.0)
     Z, target, w = StandardScaler().fit_transform(X), (y - y.mean()) / np.std(y), np.arange(8.0)
     cost = (np.sum((Z @ w + 1 - target) ** 2) + 5 * w @ w) / (2 * len(y))
     assert problem.cost(Linear(w, 1.0), problem.X, problem.y) == pytest.approx(cost, rel=1e-5)
@@ -267,3 +267,21 @@ def test_bad_flags_are_refused_and_nothing_is_lost(jaxgd, raw, flags, words):
     before, flags = raw.read_bytes(), (f.format(file=raw, folder=raw.parent) for f in flags)
     assert words in jaxgd("sweep", raw, "--target=y", *flags).message
     assert raw.read_bytes() == before
+
+
+@pytest.mark.slow
+def test_the_check_passes(jaxgd):
+    outcome = jaxgd("check")
+    assert outcome.code == 0, outcome
+    assert outcome.out.count(" ok\n") >= 3
+
+
+def test_the_check_fails_on_a_wrong_answer(jaxgd, monkeypatch):
+    case = check.Case("a sum", "loop", lambda fast: (np.ones(2) + fast / 100, "loop"))
+    monkeypatch.setattr(check, "_cases", lambda _: [case])
+    outcome = jaxgd("check")
+    assert (outcome.code, "WRONG" in outcome.out, "failed for a sum" in outcome.err) == (
+        1,
+        True,
+        True,
+    )

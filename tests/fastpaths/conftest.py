@@ -21,6 +21,7 @@ def interpreted(tune, monkeypatch):
 
     tune(hopper=True, **ACCELERATOR)
     # What the interpreter runs does not lower for CUDA. test_choice.py lowers the real kernels.
-    monkeypatch.setattr("jaxgd.fastpaths.gpu.paths._lowers", lambda *_: True)
+    for name in ("lower", "compare"):
+        monkeypatch.setattr(f"jaxgd.fastpaths.gpu.trial.{name}", lambda *_: None)
     with mosaic_gpu.force_gpu_interpret_mode():
         yield

@@ -16,9 +16,12 @@ from jaxgd.fastpaths import fastest
 from jaxgd.problem.call import Call
 from jaxgd.problem.options import Options
 
+pytestmark = pytest.mark.filterwarnings("error:jaxgd's .* kernel")
+
 
 @pytest.fixture
-def path(tune):
+def path(tune, monkeypatch):
+    monkeypatch.setattr("jaxgd.fastpaths.gpu.trial.compare", lambda *_: None)
     tune(hopper=True)
 
     @accurate_products()

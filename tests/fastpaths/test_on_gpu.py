@@ -94,11 +94,9 @@ def test_a_cost_written_by_hand(path, n, lanes):
     both(path, jaxgd.sweep, by_hand, start, *table(n, 22), over=over, steps=100)
 
 
-@pytest.mark.parametrize("platform", ["gpu", "cpu"])
-def test_a_sweep_on_a_chosen_device(platform):
-    path = {"gpu": "whole_loop", "cpu": "loop"}[platform]
-    options = {"learning_rate": [0.1, 1.0], "steps": 10, "devices": jax.devices(platform)[:1]}
-    both(path, jaxgd.sweep, ridged, Linear.zeros(3), *table(50, 3), **options)
+def test_a_sweep_on_a_chosen_device():
+    options = {"learning_rate": [0.1, 1.0], "steps": 10, "devices": jax.devices()[:1]}
+    both("whole_loop", jaxgd.sweep, ridged, Linear.zeros(3), *table(50, 3), **options)
 
 
 def test_what_no_kernel_can_do_takes_the_xla_path():

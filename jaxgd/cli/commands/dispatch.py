@@ -6,6 +6,7 @@ from argparse import Namespace
 
 import jax
 
+from jaxgd.cli.commands.check import check
 from jaxgd.cli.commands.demo import demo
 from jaxgd.cli.commands.descent import fit, sweep
 from jaxgd.cli.commands.predict import predict
@@ -22,6 +23,9 @@ _LARGE_FILE = 50e6
 def run(arguments: Namespace) -> None:
     if arguments.command == "demo":
         print(demo())
+        return
+    if arguments.command == "check":
+        check()
         return
     fits, given = arguments.command != "predict", vars(arguments)
     output.check_destinations(arguments.file, arguments.output, given.get("plot"), fits)

@@ -1,6 +1,5 @@
 """Decides where each GPU kernel runs. Pallas is imported only when one is traced."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,17 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.core.precision import matmul_precision
 from jaxgd.core.pytrees import pytree
 from jaxgd.core.tracing.jaxprs import effort
 from jaxgd.core.tuning import tuning
-from jaxgd.core.vectors import shapes, take
 from jaxgd.fastpaths.analysis.linear_form import Row, Sums
 from jaxgd.fastpaths.analysis.linear_kernel import DeviceOf, LinearKernel, form_of, takes_a_kernel
+from jaxgd.fastpaths.gpu.trial import if_it_agrees
 from jaxgd.loop.schedule import EVERY_STEP_UNTIL
-from jaxgd.loop.state import begin
-from jaxgd.loop.stepping import take_steps
-from jaxgd.loop.task import Kernel, Plan, Task
+from jaxgd.loop.task import Kernel, Plan
 
 _PASS_COLUMNS, _MANY_COLUMNS = range(2, 2049), range(1, 129)  # that each kernel can hold
 
@@ -65,14 +61,14 @@ class ManyLanes(LinearKernel):
 def whole_loop(plan: Plan, device_of: DeviceOf) -> Plan | None:
     small = effort(plan.task.objective.cost.program).operations <= tuning().whole_loop_operations
     if small and plan.inputs.lanes <= tuning().whole_loop_lanes and _can_run(plan, device_of):
-        return _if_it_lowers(plan.on_path("whole_loop", kernel=WholeLoop()))
+        return if_it_agrees(plan.on_path("whole_loop", kernel=WholeLoop()))
 
 
 def one_pass(plan: Plan, device_of: DeviceOf) -> Plan | None:
     if plan.inputs.lanes == 1 and (found := _linear_model(plan, device_of, _PASS_COLUMNS)):
         form, X = found
         if X.size >= tuning().one_pass_entries:
-            return _if_it_lowers(plan.on_path("one_pass", kernel=OnePass(form)))
+            return if_it_agrees(plan.on_path("one_pass", kernel=OnePass(form)))
 
 
 def many_lanes(plan: Plan, device_of: DeviceOf) -> Plan | None:
@@ -85,7 +81,7 @@ def many_lanes(plan: Plan, device_of: DeviceOf) -> Plan | None:
     if id(X) not in cache:
         cache[id(X)] = halve(X), X
     if halves := cache[id(X)][0]:
-        return _if_it_lowers(plan.on_path("many_lanes", kernel=ManyLanes(found[0], halves)))
+        return if_it_agrees(plan.on_path("many_lanes", kernel=ManyLanes(found[0], halves)))
 
 
 def _linear_model(plan: Plan, device_of: DeviceOf, columns: range) -> tuple[Any, Any] | None:
@@ -107,23 +103,3 @@ def is_hopper(device: Any) -> bool:
     """And in 32 bits."""
     narrow = jax.dtypes.canonicalize_dtype(float) == np.float32
     return narrow and getattr(device, "compute_capability", None) == "9.0"
-
-
-def _if_it_lowers(plan: Plan) -> Plan | None:
-    one = plan.task, plan.start.of_lanes(slice(1)), take(plan.inputs, slice(1)), plan.position(0)
-    leaves, structure = jax.tree.flatten(shapes(one))
-    return plan if _lowers(structure, tuple(leaves), matmul_precision()) else None
-
-
-@functools.lru_cache(maxsize=256)
-def _lowers(structure: Any, leaves: tuple[Any, ...], _precision: Any) -> bool:
-    """For CUDA, which takes no GPU."""
-
-    def steps(task: Task, *beginning: Any) -> Any:
-        return take_steps(task, *begin(task, *beginning), task.schedule.last, task.schedule.last)
-
-    try:
-        jax.jit(steps).trace(*structure.unflatten(leaves)).lower(lowering_platforms=("cuda",))
-    except Exception:  # Mosaic GPU has no one error for what it cannot do
-        return False
-    return True

@@ -22,6 +22,7 @@ from jaxgd.core.vectors import shapes, size
 from jaxgd.fastpaths.simd import kernels
 from jaxgd.fastpaths.simd.choice import lone_vectors
 from jaxgd.fastpaths.simd.running import as_lane
+from jaxgd.fastpaths.verification import KEPT
 from jaxgd.loop.derivatives import whole_loop
 from jaxgd.loop.task import Kernel, Plan
 
@@ -87,7 +88,7 @@ class Embedded(Kernel):
         return _called_back(self.executable, self.packing)(*inputs)
 
 
-@functools.lru_cache(maxsize=kernels.KEPT)
+@functools.lru_cache(maxsize=KEPT)
 def _called_back(executable: Any, packing: _Packing) -> Callable[..., Any]:
     result = _Packing.of(
         jax.eval_shape(whole_loop, *packing.structure.unflatten(packing.leaves)), math.inf

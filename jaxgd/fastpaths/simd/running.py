@@ -15,6 +15,7 @@ from jaxgd.core.tuning import cores, tuning
 from jaxgd.core.vectors import each_lane, take, updated
 from jaxgd.fastpaths.simd import kernels
 from jaxgd.fastpaths.simd.compiler import Vectors
+from jaxgd.fastpaths.verification import away_from_zero, remembered, setting, signature
 from jaxgd.loop.advance import advance
 from jaxgd.loop.ending.instability import review
 from jaxgd.loop.state import Clock, Lanes, State, begin
@@ -32,15 +33,15 @@ class Simd(HostKernel):
         """Whether the plan's loop compiles, and passes its check."""
         task, first = plan.task, slice(1)
         start, inputs = plan.start.of_lanes(first), take(plan.inputs, first)
-        if not (
-            found := kernels.remembered(
-                (kernels.setting(), kernels.signature((task, start, inputs)))
-            )
-        ):
+
+        def compiles() -> bool:
             with lenient(), task.compiling():
                 lanes, cursor, clock = begin(task, start, inputs, plan.position(plan.first_step))
             shared, own = (task, (cursor, clock.step, clock.step)), (lanes, _each(clock, 1))
-            found.append(bool(kernels.kernel_for(_advance, self.vectors, shared, own, _short_runs)))
+            return bool(kernels.kernel_for(_advance, self.vectors, shared, own, _short_runs))
+
+        if not (found := remembered((setting(), signature((task, start, inputs))))):
+            found.append(compiles())
         return found[0]
 
     def run(
@@ -136,15 +137,9 @@ def _each(clock: Clock, lanes: int) -> Clock:
 
 
 def _short_runs(shared: Any, own: tuple[Lanes, Clock]) -> Iterator[Any]:
-    """A check, and a step of each kind. Away from zero, where most of a gradient may vanish."""
-    (task, (cursor, *_)), (lanes, clock), rng = shared, own, np.random.default_rng(0)
-
-    def moved(x: Any) -> Any:
-        zeros = (x == 0) & (x.dtype.kind == "f")
-        return np.where(zeros, rng.uniform(0.01, 0.1, x.shape).astype(x.dtype), x)
-
-    params, state = jax.tree.map(moved, (lanes.current.params, lanes.current.state))
-    lanes = lanes._replace(current=lanes.current._replace(params=params, state=state))
+    """A check, and a step of each kind."""
+    (task, (cursor, *_)), (lanes, clock) = shared, own
+    lanes = away_from_zero(lanes)
     if lanes.monitor is not None:  # so that it is no candidate, which would end the run
         monitor = lanes.monitor._replace(tried=clock.step + 1, retry_below=lanes.monitor.curvature)
         lanes = lanes._replace(monitor=monitor)

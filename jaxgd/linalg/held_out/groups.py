@@ -4,6 +4,7 @@ Each error comes with its gradient in `log λ` for each group. That of a linear 
 solve with the same factor, so nothing is compiled.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ Error = Callable[[np.ndarray], tuple[float, np.ndarray]]
 """From each group's λ to the mean squared held-out error, and its gradient in their logarithms."""
 
 _RESTARTS, _MOST_PROBED = 4, 8
+_SMALL = 48  # rows of a matrix, up to which a call of NumPy takes longer than its factorisation
 _JITTER = 1e-13  # of a diagonal, which keeps every Cholesky factorisation of the search defined
 
 
@@ -210,4 +212,6 @@ def _solver(gram: Any, added: Any) -> Callable[[Any], np.ndarray]:
     stop_unless_finite(gram.diagonal())
     matrix = gram.copy()
     matrix.flat[:: len(gram) + 1] += added + _JITTER * gram.diagonal()
+    if len(matrix) <= _SMALL:
+        return functools.partial(np.linalg.solve, matrix)
     return Cholesky(np.ones((1, 1)), cholesky(matrix)).solve

@@ -15,7 +15,7 @@ import jaxgd
 from benchmarks.jobs import unseen
 from benchmarks.kills import identical
 from jaxgd import Linear, Status, costs
-from jaxgd.fastpaths.simd import kernels
+from jaxgd.fastpaths import verification
 from jaxgd.fastpaths.simd.codegen import maps, targets
 from jaxgd.problem.data.minibatches import Minibatches
 from jaxgd.problem.functions import SHUFFLE, derived_key
@@ -182,8 +182,8 @@ def test_old_kernels_are_freed(monkeypatch):
     monkeypatch.setattr(targets, "loaded", noted)
     jaxgd.minimize(lambda w: jnp.sum(jnp.tanh(w) ** 4), np.ones(13), steps=1)
     assert alive
-    for key in range(kernels.KEPT):
-        kernels.remembered(key)
+    for key in range(verification.KEPT):
+        verification.remembered(key)
     gc.collect()
     assert not any(function() for function in alive)
 
