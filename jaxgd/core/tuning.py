@@ -109,6 +109,7 @@ class Tuning:
 
 
 ACCELERATOR: dict[str, Any] = {
+    "first_chunk_steps": 4096,
     "first_chunk_operations": 1e12,
     "host_parameters": 0,
     "block_operations": 1e10,  # about a millisecond

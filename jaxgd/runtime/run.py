@@ -13,7 +13,7 @@ from jaxgd.problem.settings.grid import Grid
 from jaxgd.results import ranking
 from jaxgd.results.parts import Part, part_of
 from jaxgd.runtime.hardware.devices import Layout
-from jaxgd.runtime.hardware.processes import fetch
+from jaxgd.runtime.hardware.processes import fetch, prefetch
 from jaxgd.runtime.lanes import pruning
 from jaxgd.runtime.lanes.pool import Pool
 from jaxgd.runtime.lanes.sizes import cut, pool_size
@@ -90,9 +90,8 @@ class Run:
     def _note(self, standings: tuple[np.ndarray, np.ndarray], pool: Pool) -> None:
         if self.lockstep:
             self.lockstep.show_recent(pool)
+        pool.offload()  # in one transfer, after which pruning has all that it needs on the host
         pruning.note_standings(pool, *standings)
-        if len(self.pools) > 1:
-            pool.offload()
 
     def _end(self, pool: Pool) -> None:
         self.ended.append(self._part(pool, halt=None, evaluate=True))
@@ -121,9 +120,10 @@ class Run:
         if self.lockstep and evaluate:
             self.lockstep.show_recent(pool)
         last = pool.step if halt == Status.COMPLETED else None
-        outcome, final = pool.conclude(lanes, np.arange(real), evaluate, last)
-        if self.grid.shape or pool.layout.mesh is not None:  # or else it stays on its device
-            outcome = fetch(outcome)
+        prefetch(lanes.history)  # so that it comes with the outcome
+        # The parameters of a single run stay on their device.
+        whole = bool(self.grid.shape) or pool.layout.mesh is not None or pool.parked is not None
+        outcome, final = pool.conclude(lanes, np.arange(real), evaluate, last, whole)
         buffers = take(fetch(lanes.history), slice(real))
         part = part_of(pool.plan, pool.lanes[:real], outcome, buffers, final)
         return self.finish(pool.plan, part)

@@ -4,6 +4,7 @@ JAX's transformations never look inside a solver, where they would lose float64 
 is off.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxgd.core.backend import Array, is_traced
 from jaxgd.linalg.autodiff.derivatives import Factors, differentiable
-from jaxgd.linalg.data.placement import library_settings, resharded, row_axes, solve_now
+from jaxgd.linalg.data.placement import can_solve, library_settings, resharded, row_axes, solve_now
 from jaxgd.linalg.data.problems import Regression
 from jaxgd.linalg.data.rows import Rows
 from jaxgd.linalg.factorisations.svd import SVD
@@ -48,7 +49,14 @@ def run(solver: RidgeSolver, problem: Regression, lam: Array, dtype: Any, arrang
             now = problem._replace(X=X, y=y, weights=weights)
             return solve_now(function, now, lam, dtype, lambda *outputs: outputs)
         compiled = functools.partial(_compiled, function, intercept, axes, dtype)
-        return _sealed(compiled)(*jax.tree.map(_packed, (X, y, weights, lam)))
+        packed = jax.tree.map(_packed, (X, y, weights, lam))
+        if can_solve(jax.default_backend()):
+            return _sealed(compiled)(*packed)
+        shapes = jax.eval_shape(_sealed(compiled), *packed)
+        on_host = functools.partial(
+            _on_host, function, problem._replace(X=None, y=None, weights=None), shapes
+        )
+        return jax.pure_callback(on_host, shapes, *packed, vmap_method="sequential")
 
     @jax.custom_jvp
     def answer(traced: dict[str, Array]) -> Any:
@@ -88,6 +96,24 @@ def _packed(array: Array) -> Any:
 def _unpacked(value: Any) -> Array:
     is_packed = isinstance(value, _Bits)
     return jax.lax.bitcast_convert_type(value.words, np.float64) if is_packed else value
+
+
+def _on_host(function: Callable, problem: Regression, shapes: Any, *packed: Any) -> Any:
+    """As compiled code does, it gives NaN for what makes no sense."""
+
+    def array(value: Any) -> np.ndarray:
+        if isinstance(value, _Bits):
+            return np.ascontiguousarray(value.words).view(np.float64)[..., 0]
+        return np.asarray(value)
+
+    arrays: Any = (value if value is None else array(value) for value in packed)
+    X, y, weights, lam = arrays
+    outputs = jax.tree.map(lambda like: np.full(like.shape, np.nan), shapes)
+    with contextlib.suppress(ValueError):
+        if np.all(lam >= 0) and (weights is None or (weights.min() >= 0 and weights.any())):
+            now = problem._replace(X=X, y=y, weights=weights)
+            outputs = solve_now(function, now, lam, None, lambda *outputs: outputs)
+    return jax.tree.map(lambda found, like: np.asarray(found, like.dtype), outputs, shapes)
 
 
 def _sealed(function: Callable) -> Callable:

@@ -110,12 +110,18 @@ def solve_now(solver: Any, problem: Regression, lam: Array, dtype: Any, arrange:
         return deliver(arrange(*outputs), problem, dtype)
 
 
+def can_solve(platform: str) -> bool:
+    """A TPU has no pivoted QR and Metal has no float64, so the host solves for them."""
+    return platform in ("cpu", "gpu")
+
+
 def _on_devices(X: Array) -> bool:
     """A JAX array on one CPU is in host memory, where NumPy is faster and compiles nothing."""
     if not isinstance(X, jax.Array):
         return False
     devices = X.sharding.device_set
-    return len(devices) > 1 or next(iter(devices)).platform != "cpu"
+    platform = next(iter(devices)).platform
+    return can_solve(platform) and (len(devices) > 1 or platform != "cpu")
 
 
 def _to_host(array: Array) -> Array:

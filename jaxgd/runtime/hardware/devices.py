@@ -55,11 +55,17 @@ class Layout:
 
     def keep(self, tree: Any, copies: dict[Any, Any]) -> Any:
         """Puts on the devices what many calls will read. Groups of lanes share their `copies`."""
+        if self.mesh is None:  # one call is far quicker than one for each array
+            (leaves, structure), small = jax.tree.flatten(tree), tuning().copied_bytes
+            moved = {
+                i: x
+                for i, x in enumerate(leaves)
+                if not isinstance(x, jax.Array) and x.nbytes > small
+            }
+            moved = moved and jax.device_put(moved)
+            return structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
 
         def copy(leaf: Any) -> Any:
-            if self.mesh is None:
-                is_ready = isinstance(leaf, jax.Array) or leaf.nbytes <= tuning().copied_bytes
-                return leaf if is_ready else jax.device_put(leaf)
             if (id(leaf), self) not in copies:
                 copies[id(leaf), self] = self.put(leaf), leaf
             return copies[id(leaf), self][0]

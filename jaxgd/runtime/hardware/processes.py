@@ -55,9 +55,16 @@ def fetch(tree: Any) -> Any:
         parts = np.split(packed, np.cumsum([rows.nbytes for rows in own])[:-1], axis=1)
         for i, part in zip(split, parts, strict=True):
             leaves[i] = part.ravel().view(leaves[i].dtype).reshape(leaves[i].shape)
-    # On a CPU there is no copy to start early, and NumPy's own conversion is quicker.
-    convert = to_host if jax.default_backend() == "cpu" else jax.device_get
-    return convert(structure.unflatten(leaves))
+    if jax.default_backend() != "cpu":  # where there is no copy
+        prefetch(leaves)
+    return to_host(structure.unflatten(leaves))
+
+
+def prefetch(tree: Any) -> None:
+    """Starts the copies that a later `fetch` needs, and does not wait for them."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
+            leaf.copy_to_host_async()
 
 
 def _is_split(leaf: Any) -> bool:

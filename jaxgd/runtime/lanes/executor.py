@@ -90,7 +90,9 @@ class Executor:
     def advance(self, batch: Batch, until: int, fewest: int) -> Batch:
         """It may stop sooner, for a certificate."""
         state = self._advance(self.task, batch.state, until, fewest)
-        return Batch.of(batch.rows, state._replace(lanes=self._decided(state.lanes)))
+        moved = Batch.of(batch.rows, state)
+        lanes = self._decided(state.lanes)  # whose status that has fetched
+        return moved if lanes is state.lanes else Batch.of(batch.rows, state._replace(lanes=lanes))
 
     def halted(self, batch: Batch, verdict: Status) -> State:
         """Ends the lanes that are still running where they are, as if their budget had run out."""
@@ -103,12 +105,12 @@ class Executor:
         status = fetch(state.lanes.status)
         return state.with_status(np.where(status < 0, np.int32(verdict), status))
 
-    def conclude(self, lanes: Lanes, evaluate: bool) -> tuple[Outcome, dict[str, Any]]:
-        """With the final values. Only the parameters and the state are left on the devices."""
+    def conclude(self, lanes: Lanes, evaluate: bool, whole: bool) -> tuple[Outcome, dict[str, Any]]:
+        """With the final values. Unless it is wanted `whole`, large fields stay where they are."""
         lanes = lanes._replace(current=None, history=None)
         function = bound(conclude, evaluate=evaluate)
         outcome, *rest = self._call(function, (WHOLE, BY_LANE), BY_LANE, self.task, lanes)
-        large = {name: getattr(outcome, name) for name in LARGE_FIELDS}
+        large = {name: getattr(outcome, name) for name in LARGE_FIELDS if not whole}
         small, final, suspect = fetch((dataclasses.replace(outcome, **dict.fromkeys(large)), *rest))
         if suspect.any():
             suspects = self.layout.put((lanes.checked, lanes.inputs, suspect), BY_LANE)

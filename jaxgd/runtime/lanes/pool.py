@@ -1,5 +1,6 @@
 """Lanes that are in memory together. Those that end leave their batch, which then shrinks."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxgd.core.tuning import tuning
 from jaxgd.core.vectors import take, updated
-from jaxgd.loop.ending.outcome import Outcome
+from jaxgd.loop.ending.outcome import LARGE_FIELDS, Outcome
 from jaxgd.loop.state import Lanes, State
 from jaxgd.loop.task import Plan
 from jaxgd.results.report import StepEntries
@@ -132,11 +133,16 @@ class Pool:
         return self.parked
 
     def conclude(
-        self, lanes: Lanes, rows: np.ndarray, evaluate: bool, last: int | None = None
+        self,
+        lanes: Lanes,
+        rows: np.ndarray,
+        evaluate: bool,
+        last: int | None = None,
+        whole: bool = False,
     ) -> tuple[Outcome, Any]:
         """The outcome and the final values of these `rows` of the `gathered` lanes.
 
-        With `last`, they are judged as if the budget had ended there.
+        With `last`, they are judged as if the budget had ended there. `whole` is as for `Executor`.
         """
         executor = self.executor if last is None else self.executor.ending_at(last)
         if evaluate and self.plan.task.criteria.drifts:  # so the start is judged by today's cost
@@ -145,14 +151,14 @@ class Pool:
             lanes = lanes._replace(checked=checked)
         if self.plan.task.on_host:  # its kernels take any number of lanes
             some = lanes if len(rows) == self.size else take(lanes._replace(history=None), rows)
-            return executor.conclude(some, evaluate)
+            return executor.conclude(some, evaluate, whole)
         if self.parked is None:
-            ending = executor.conclude(lanes, evaluate)
-            return ending if len(rows) == self.size else take(fetch(ending), rows)
+            ending = executor.conclude(lanes, evaluate, whole)
+            return ending if len(rows) == self.size else take(_on_host(ending, whole), rows)
         lanes, parts = lanes._replace(history=None), list(cut(rows, self.largest))
 
         def conclude(part: np.ndarray) -> Any:
-            return fetch(executor.conclude(take(lanes, part), evaluate))
+            return _on_host(executor.conclude(take(lanes, part), evaluate, whole), whole)
 
         with side_by_side(min(threads_for(self.plan.task, self.layout), len(parts))) as spread:
             endings = [*spread(conclude, parts)]
@@ -202,3 +208,9 @@ def _columns(history: dict[str, Any], slot: int) -> dict[str, Any]:
 
 
 _columns_on_device = jax.jit(lambda history, slot: take(history, (slice(None), slot)))
+
+
+def _on_host(ending: tuple[Outcome, Any], whole: bool) -> tuple[Outcome, Any]:
+    """Without the large fields that were left on the devices."""
+    outcome, final = ending
+    return ending if whole else (dataclasses.replace(outcome, **dict.fromkeys(LARGE_FIELDS)), final)
