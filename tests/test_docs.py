@@ -26,3 +26,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_links_lead_somewhere(page):
     links = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_shows_what_its_example_prints(capsys):
+    (example,) = examples(ROOT / "README.md")
+    exec(example, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^print.*  # (.*)", example, re.M)

@@ -1,5 +1,6 @@
 import ast
 import collections
+import importlib
 import inspect
 import re
 import subprocess
@@ -49,3 +50,19 @@ def test_a_run_with_no_checkpoint_imports_no_checkpoint_code():
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert "jaxgd.runtime.run" in modules
     assert not [name for name in modules if re.match(r"jaxgd.*(checkpoint|identity)|orbax", name)]
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs/api.md").read_text()
+    words = {word for code in re.findall(r"`([^`]+)`", text) for word in re.findall(r"\w+", code)}
+    modules = jaxgd, jaxgd.analytic, jaxgd.linalg, jaxgd.plot
+    names = {name for module in modules for name in module.__all__}
+    for module in jaxgd.costs, importlib.import_module("jaxgd.sklearn"):
+        own = vars(module).items()
+        names |= {n for n, v in own if getattr(v, "__module__", "") == module.__name__}
+    assert {name for name in names if not name.startswith("_")} - words == set()
+
+
+def test_the_changelog_begins_with_this_release():
+    headings = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert headings[0] == jaxgd.__version__

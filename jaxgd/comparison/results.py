@@ -30,7 +30,7 @@ class Standing:
         best_contraction: And the smallest that any settings give its method.
         error: The relative error where it ended.
         history: Its cost and its "error", at up to 255 steps.
-        edges: The settings whose best value was still on the grid's rim when tuning ended.
+        edges: The settings whose best value was still on the grid's edge when tuning ended.
         seed_steps, seed_seconds: With a target score, each seed's steps and seconds. `steps` and
             `seconds` are then their medians, `error` is that of the lowest scores, and `history`
             has each seed's "score".

@@ -30,7 +30,7 @@ class Fit(Outcome):
 
     @property
     def at_edge(self) -> bool:
-        """Whether it lies on the rim of its sweep's grid, where better settings may lie beyond."""
+        """Whether it lies on the edge of its sweep's grid, where better settings may lie beyond."""
         return bool(self.edges)
 
     def __repr__(self) -> str:

@@ -54,7 +54,7 @@ class Sweep:
     _names: tuple[str, ...] = static()  # JAX sorts a dict's keys
     is_selection: bool = static(default=False)  # it is internal, as is the next
     # For an axis that was searched: the values at and beyond which a lane is on its edge.
-    rims: tuple[tuple[str, float, float], ...] = static(default=())
+    edge_limits: tuple[tuple[str, float, float], ...] = static(default=())
 
     @property
     def grid(self) -> Grid:
@@ -229,7 +229,7 @@ class Sweep:
     def _on_edge(self, name: str, lane: int) -> bool:
         if (column := self.settings[name]).dtype.kind not in "iuf":
             return False
-        own = [rim[1:] for rim in self.rims if rim[0] == name]
+        own = [limits[1:] for limits in self.edge_limits if limits[0] == name]
         low, high = own[0] if own else (np.nanmin(column), np.nanmax(column))
         return bool(low < high and not low < column[lane] < high)
 

@@ -23,7 +23,7 @@ from jaxgd.verdicts.status import Status
 
 _ROUNDS, _FEWEST_IN_A_ROUND = 4, 4
 _RUNGS = 1 / 4, 1 / 2
-_RIM = 0.03  # the share of a distribution, at either end, that counts as its edge
+_EDGE = 0.03  # the share of a distribution, at either end, that counts as its edge
 
 
 def tune(
@@ -137,10 +137,10 @@ def _lead(axes: Axes, rounds: list[Sweep]) -> Lead:
 
 def _with_edges(runs: Sweep, axes: Axes) -> Sweep:
     scales = {name: axis.scale for name, axis in axes.items() if axis.scale}
-    rims = tuple(
-        (n, *scale.back(np.array([_RIM, 1 - _RIM])).tolist()) for n, scale in scales.items()
+    edge_limits = tuple(
+        (n, *scale.back(np.array([_EDGE, 1 - _EDGE])).tolist()) for n, scale in scales.items()
     )
-    runs = dataclasses.replace(runs, rims=rims)
+    runs = dataclasses.replace(runs, edge_limits=edge_limits)
     if (best := _best(runs)) is not None and (edges := [n for n in best.edges if n in scales]):
         where = ", ".join(f"{name}={best.settings[name]:.3g}" for name in edges)
         message = f"The best trial has {where}, on the edge of the space: widen it there."

@@ -44,7 +44,8 @@ def launches(call, folder):
         call()
     profile = jax.profiler.ProfileData.from_file(str(next(folder.glob("**/*.xplane.pb"))))
     events = (event for plane in profile.planes for line in plane.lines for event in line.events)
-    return sum(event.name.endswith("Executable::Execute") for event in events)
+    spans = [(e.start_ns, e.end_ns) for e in events if e.name.startswith("PjitFunction(")]
+    return sum(not any(a < first and last < b for a, b in spans) for first, last in spans)
 
 
 def sweep(lanes, **options):
@@ -61,8 +62,7 @@ def test_a_short_call_waits_twice(tmp_path):
     for call in sweep(16), lambda: jaxgd.minimize(cost, np.zeros(3), X, steps=320):
         call()
         assert waits(call) == 2  # for the steps, and for the outcome
-    if jax.default_backend() == "cpu":
-        assert 3 <= launches(call, tmp_path) <= 7
+    assert 3 <= launches(call, tmp_path) <= 7
 
 
 def test_pruning_waits_for_each_rung_and_not_for_each_lane():
