@@ -171,6 +171,7 @@ def _diverged(run: Failure) -> str:
     if fit.cost == -np.inf or (exact and low < -1e-5 * high):
         return "the cost falls without bound, so it has no minimum. Check the signs of its terms."
     limit = f"this cost's limit of {2 / high:.5g}" + ("" if exact else " at the start")
+    limit += " on the stream's first batch" * (run.call.stream is not None)
     if (drawn := run.minibatch_limit()) < rate:
         return (
             f"learning rate {rate:.6g} is above this cost's limit of {drawn:.5g} for batches of "
