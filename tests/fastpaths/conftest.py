@@ -21,7 +21,6 @@ def interpreted(tune, monkeypatch):
 
     tune(hopper=True, **ACCELERATOR)
     # What the interpreter runs does not lower for CUDA. test_choice.py lowers the real kernels.
-    for name in ("lower", "compare"):
-        monkeypatch.setattr(f"jaxgd.fastpaths.gpu.trial.{name}", lambda *_: None)
+    monkeypatch.setattr("jaxgd.fastpaths.gpu.trial.lower", lambda *_: None)
     with mosaic_gpu.force_gpu_interpret_mode():
         yield

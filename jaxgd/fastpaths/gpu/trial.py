@@ -63,6 +63,7 @@ def lower(task: Task, *beginning: Any) -> None:
 @lenient()
 def compare(task: Task, *beginning: Any) -> None:
     """A step that computes the cost, and one that does not."""
+    task = dataclasses.replace(task, block_operations=0)  # or one step would always have its cost
     plain = dataclasses.replace(task, kernel=None)
     lanes, cursor, clock = to_host(jax.jit(begin)(plain, *beginning))
     lanes = away_from_zero(lanes)
