@@ -66,7 +66,7 @@ def test_a_flat_minimum_is_probed():
 
 
 def test_a_mismatch_leaves_the_solve_to_xla(monkeypatch):
-    monkeypatch.setattr(kernels, "_agrees", lambda *_: False)
+    monkeypatch.setattr(kernels, "agrees", lambda *_: False)
     with pytest.warns(RuntimeWarning, match="disagrees"):
         fit = jax.jit(lambda c: jaxgd.minimize(lambda w: jnp.cosh(w - c) + c, 0.0))(2.0)
     assert fit.path == "loop"
