@@ -49,7 +49,7 @@ def work(root, rank):
     terminal = mock.Mock(io.StringIO(), wraps=io.StringIO(), isatty=lambda: True)
     with tuned(quiet_seconds=0), mock.patch("sys.stderr", terminal):
         found["whole"] = run()
-    found["printed"] = terminal.write.called
+    found["has_bar"] = "%|" in terminal.getvalue()  # JAX's warnings go there too
 
     def interrupt():
         if rank == 1:

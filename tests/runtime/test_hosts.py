@@ -44,7 +44,7 @@ def test_two_processes_survive_a_death_and_agree_with_one(tmp_path):
     assert_close(run(checkpoint=tmp_path / "killed"), run())
 
     first, second = (pickle.loads((tmp_path / f"found{rank}").read_bytes()) for rank in "01")
-    assert (first.pop("printed"), second.pop("printed")) == (True, False)
+    assert (first.pop("has_bar"), second.pop("has_bar")) == (True, False)
     assert identical(first, second)
     assert identical(first["resumed"], first["whole"])
     assert_close(first["whole"], run())
