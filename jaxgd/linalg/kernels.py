@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.core.backend import is_traced
@@ -10,7 +9,7 @@ from jaxgd.core.linear import brief
 from jaxgd.core.pytrees import pytree
 from jaxgd.linalg.backend import EPS, divide
 from jaxgd.linalg.data import problems
-from jaxgd.linalg.data.penalties import refuse_asymmetric
+from jaxgd.linalg.data.penalties import eps_of, refuse_asymmetric
 from jaxgd.linalg.data.problems import Regression
 from jaxgd.linalg.factorisations.cholesky import factor_and_solve
 from jaxgd.linalg.factorisations.svd import times
@@ -170,7 +169,7 @@ def _read(K: Any, y: Any, weights: Any, intercept: bool, lam: Any) -> tuple[Regr
     problems.check_size(n := len(y), f"K has {len(y):,} rows", "their number")
     problem = Regression.of(K, y, weights, intercept=intercept)
     problem.check_solvable()
-    eps = float(jnp.finfo(K.dtype if jnp.issubdtype(K.dtype, jnp.floating) else float).eps)
+    eps = eps_of(K)
     K, y = (
         np.asarray(K.toarray() if hasattr(K, "toarray") else K, float),
         np.asarray(problem.y, float),

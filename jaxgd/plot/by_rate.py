@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgd.analytic import Problem, Quadratic
 from jaxgd.plot import style
-from jaxgd.plot.groups import band, groups, name_the_band
+from jaxgd.plot.groups import band, draw_band, groups, name_the_band
 from jaxgd.plot.outcomes import outcome_of
 from jaxgd.plot.predictions import drawn_sizes, settings_of
 from jaxgd.problem.settings.selection import column_named
@@ -145,7 +145,7 @@ def _lines(ax: Any, runs: Sweep, by: Any, values: np.ndarray) -> tuple[str, list
         each = [values[lanes[setting[lanes] == own]] for own in best]
         ax.plot(x, mean[best], label=label, **look)
         ends = np.reshape([*map(band, each)], (-1, 2)).T
-        ax.fill_between(x, *ends, color=look["color"], alpha=0.2, linewidth=0)
+        draw_band(ax, x, ends, look["color"])
         lost, height = x[np.isnan(mean[best])], _STRIP + 0.05 * ((i + 0.5) / len(found) - 0.5)
         strip = {"transform": ax.get_xaxis_transform(), "s": 16, "linewidth": 1, "zorder": 3}
         ax.scatter(lost, np.full(len(lost), height), marker="x", color=look["color"], **strip)

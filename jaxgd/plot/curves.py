@@ -10,7 +10,7 @@ from jaxgd.analytic import Problem, Quadratic
 from jaxgd.comparison import Comparison
 from jaxgd.core.vectors import coarsest_eps
 from jaxgd.plot import style
-from jaxgd.plot.groups import Group, band, groups, name_the_band
+from jaxgd.plot.groups import Group, band, draw_band, groups, name_the_band
 from jaxgd.plot.predictions import SGD
 from jaxgd.plot.style import Runs, Trace
 from jaxgd.problem.settings.grid import absent, classes
@@ -71,7 +71,7 @@ def cost(
         if not gaps or "gap" in seeds or not trace.drawn:
             each = seeds.get("gap", seeds["cost"] - exact.minimum) if exact and gaps else None
             each = seeds[metric] if each is None else each
-            _fill(ax, trace.step, np.clip(band(each), -far, far), group.look["color"])
+            draw_band(ax, trace.step, np.clip(band(each), -far, far), group.look["color"])
             banded = max(banded, len(each))
     name_the_band(ax, banded)
     if gaps and theory and quadratic is not None:
@@ -92,8 +92,7 @@ def _best_of_groups(runs: Any, by: Any, metric: str) -> tuple[str, list[Group], 
         setting = ranking.setting_numbers(own.grid)
         if setting.any() and own.score is None and own.grid.varied_cost_axes:
             raise ranking.incomparable(own.grid.varied_cost_axes)
-        values = own.cost if own.score is None else own.score
-        seeds = own[setting == ranking.tally(setting, values, own.healthy).order()[0]]
+        seeds = own[setting == ranking.tally(setting, own.ranked_by, own.healthy).order()[0]]
         first, label = style.traces(seeds[:1])[0], group.label
         for name in (name for name in own.settings if name not in own.grid.averaged):
             value = table_labels(name, seeds.settings[name])[0]
@@ -109,10 +108,6 @@ def _best_of_groups(runs: Any, by: Any, metric: str) -> tuple[str, list[Group], 
         mean = Trace(label, seeds.history.step[kept], means, Status(seeds.status.max()), *first[4:])
         bands.append((mean, each))
     return title, found, bands
-
-
-def _fill(ax: Any, step: np.ndarray, ends: np.ndarray, colour: Any) -> None:
-    ax.fill_between(step, *ends, color=colour, alpha=0.2, linewidth=0)
 
 
 def comparison(result: Comparison, *, ax: Any = None) -> Any:
@@ -155,7 +150,7 @@ def _scores(result: Comparison, ax: Any) -> Any:
         scores = np.nan_to_num(standing.history["score"], nan=1e30, posinf=1e30)
         look, median = style.series(i) | {"markevery": 0.1}, np.median(scores, axis=0)
         ax.plot(step, median, label=f"{style.text(standing.name)}: {steps}", **look)
-        _fill(ax, step, band(scores), look["color"])
+        draw_band(ax, step, band(scores), look["color"])
         shown.append(np.minimum(median, max(median[0], result.target)))
     ax.axhline(result.target, color="black", linestyle="--", linewidth=0.8, label="target")
     name_the_band(ax, len(result[0].seed_steps))

@@ -46,6 +46,10 @@ def band(values: np.ndarray) -> np.ndarray:
     return np.quantile(np.minimum(values.astype(float), 1e300), shares, axis=0)
 
 
+def draw_band(ax: Any, x: np.ndarray, ends: np.ndarray, colour: Any) -> None:
+    ax.fill_between(x, *ends, color=colour, alpha=0.2, linewidth=0)
+
+
 def name_the_band(ax: Any, seeds: int) -> None:
     if seeds > 1:
         spread = "range" if seeds <= _WHOLE_RANGE_UP_TO else "10% to 90%"

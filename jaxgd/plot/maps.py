@@ -51,14 +51,14 @@ def grid(
     (xs, x_edges), (ys, y_edges) = _cells(ax.xaxis, columns[0]), _cells(ax.yaxis, columns[1])
     ax.set(xlabel=style.axis_name(x), ylabel=style.axis_name(y))
     place = ys * (len(x_edges) - 1) + xs
-    lanes, mean, verdict = _by_cell(runs, place, values)
+    setting = classes([place, ranking.setting_numbers(runs.grid)], len(runs))
+    lanes, mean, verdict = _by_cell(runs, place, setting, values)
     look = {
         "cmap": _part_of("Blues_r") if escape else "viridis_r",
         "norm": "log" if style.spans_decades(mean) else "linear",
     }
     fled = np.full(len(lanes), np.nan)
     if escape:
-        setting = classes([place, ranking.setting_numbers(runs.grid)], len(runs))
         steps = _escape_steps(runs)
         fled = ranking.tally(setting, steps, np.isfinite(steps)).mean[setting[lanes]]
     verdict, escaped = np.where(np.isfinite(fled), -1, verdict), None
@@ -119,9 +119,10 @@ def _cells(axis: Any, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return cells, np.exp(edges) if logarithmic else edges
 
 
-def _by_cell(runs: Sweep, place: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
+def _by_cell(
+    runs: Sweep, place: np.ndarray, setting: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """For each cell: a lane of its best setting, that setting's mean, and its worst verdict."""
-    setting = classes([place, ranking.setting_numbers(runs.grid)], len(runs))
     tally = ranking.tally(setting, values, np.isfinite(values))
     worst = np.zeros(setting.max() + 1, int)
     np.maximum.at(worst, setting, np.where(np.isnan(values), runs.status, 0))

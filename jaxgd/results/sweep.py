@@ -113,7 +113,7 @@ class Sweep:
         """The healthy lane with the lowest score, from the setting with the lowest mean score."""
         if self.score is None and (varied := self.grid.varied_cost_axes):
             raise ranking.incomparable(varied)
-        values, setting = self._values, ranking.setting_numbers(self.grid)
+        values, setting = self.ranked_by, ranking.setting_numbers(self.grid)
         sound = self.healthy & np.isfinite(values)
         if not sound.any():
             raise ConvergenceError(
@@ -136,7 +136,8 @@ class Sweep:
         return self._lane(lanes[np.argmin(values[lanes])])
 
     @property
-    def _values(self) -> np.ndarray:
+    def ranked_by(self) -> np.ndarray:
+        """The score, or else the cost. It is internal."""
         return self.cost if self.score is None else self.score
 
     def __len__(self) -> int:
@@ -156,7 +157,7 @@ class Sweep:
             raise TypeError(f"best_by takes the name of an axis: one of {list(self._names)}.")
         found = {}
         for lanes in members(classes(columns, len(self))):
-            if (self.healthy[lanes] & np.isfinite(self._values[lanes])).any():
+            if (self.healthy[lanes] & np.isfinite(self.ranked_by[lanes])).any():
                 values = tuple(hashable(column[lanes[0]]) for column in columns)
                 found[values if len(axes) > 1 else values[0]] = self[lanes].best
         return found
@@ -272,7 +273,7 @@ class Sweep:
         the other lanes, pruned ones included.
         """
         setting = ranking.setting_numbers(self.grid)
-        tally = ranking.tally(setting, self._values, self.healthy)
+        tally = ranking.tally(setting, self.ranked_by, self.healthy)
         order, firsts = tally.order(), np.unique(setting, return_index=True)[1]
         outcomes = dict(zip(("mean", "std", "failures", "seeds"), tally, strict=True))
         outcomes = {name: column[order] for name, column in outcomes.items()}

@@ -1,7 +1,7 @@
 """Quasi-random points, which cover a space more evenly than random ones, or than a grid's few."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,16 +22,16 @@ def sample(space: Mapping[str, Any], n: int, *, seed: int = 0) -> list[dict[str,
     """
     check_count("n", n)
     check_seeds(seed)
-    return points(read_space(space, Axis.within), n, seed)
+    return points(read_space(space), n, seed)
 
 
-def read_space(space: Any, read: Callable[[str, Any], Axis]) -> Axes:
+def read_space(space: Any) -> Axes:
     if not (isinstance(space, Mapping) and space):
         raise TypeError(
             "A space maps each name to a distribution or a list, as in "
             f'{{"learning_rate": scipy.stats.loguniform(1e-5, 1)}}, not {space!r:.60}.'
         )
-    return {name: read(name, given) for name, given in space.items()}
+    return {name: Axis.within(name, given) for name, given in space.items()}
 
 
 def check_count(name: str, count: Any) -> None:

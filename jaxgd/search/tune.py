@@ -16,7 +16,6 @@ from jaxgd.problem.settings.grid import classes, column_of, plain
 from jaxgd.results.fit import Fit, Interrupted, RunError
 from jaxgd.results.report import is_truth_value
 from jaxgd.results.sweep import Sweep
-from jaxgd.search.axes import Axis
 from jaxgd.search.rounds import Axes, Lead, search
 from jaxgd.search.sampling import check_count, points, read_space
 from jaxgd.verdicts.status import Status
@@ -47,7 +46,7 @@ def tune(
         trials: The most settings to try.
     """
     check_count("trials", trials)
-    axes = read_space(over, Axis.within)
+    axes = read_space(over)
     seeds = [{"seed": plain(s)} for s in axes.pop("seed").values] if "seed" in axes else [{}]
     _check(axes, start, data)
     fixed_length = any(name in axes or options.get(name) for name in ("steps", "epochs"))
@@ -114,8 +113,7 @@ def _added(rounds: list[Sweep]) -> Sweep:
 
 
 def _best(runs: Sweep) -> Fit | None:
-    values = runs.cost if runs.score is None else runs.score
-    return runs.best if (runs.healthy & np.isfinite(values)).any() else None
+    return runs.best if (runs.healthy & np.isfinite(runs.ranked_by)).any() else None
 
 
 def _lead(axes: Axes, rounds: list[Sweep]) -> Lead:
@@ -123,10 +121,9 @@ def _lead(axes: Axes, rounds: list[Sweep]) -> Lead:
     if (best := _best(_added(rounds))) is None:
         return Lead({}, ())
     last = rounds[-1]
-    values = last.cost if last.score is None else last.score
-    has_failed = ~last.healthy & (last.status != Status.PRUNED)
     was_pruned = last.status == Status.PRUNED
-    order = np.lexsort((values, -last.steps * was_pruned, was_pruned, has_failed))
+    has_failed = ~last.healthy & ~was_pruned
+    order = np.lexsort((last.ranked_by, -last.steps * was_pruned, was_pruned, has_failed))
     choices = {}
     for name in (name for name, axis in axes.items() if axis.scale is None):
         own = [best.settings[name], *map(plain, last.settings[name][order[: len(order) // 4]])]

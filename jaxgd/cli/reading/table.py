@@ -107,8 +107,10 @@ def read_features(
         yield _spool(surveyed, [*columns.values()], known, request.decimal), _notices(surveyed, {})
 
 
-def _spool(survey: Survey, columns: list[int], *how: Any) -> Spool:
-    source, own = survey.source, expressions(survey, columns, *how)
+def _spool(
+    survey: Survey, columns: list[int], levels: Mapping[int, Sequence[str]], decimal: str | None
+) -> Spool:
+    source, own = survey.source, expressions(survey, columns, levels, decimal)
     # As one long column, which DuckDB spills to disk however wide the table is.
     ((cells,),) = source.ask(f"""
         CREATE TABLE numbers AS
@@ -123,7 +125,7 @@ def _spool(survey: Survey, columns: list[int], *how: Any) -> Spool:
             query = f"FROM numbers WHERE rowid >= {start} AND rowid < {start + size}"
             source.database.execute(query).fetchnumpy()["value"].tofile(file)
     source.ask("DROP TABLE numbers")
-    stored, is_coded = Spool(path, cells // (len(own) + 1), len(own)), np.isin(columns, [*how[0]])
+    stored, is_coded = Spool(path, cells // (len(own) + 1), len(own)), np.isin(columns, [*levels])
     for numbers, block in stored.blocks():
         for at, i in np.argwhere((abs(block) > _LARGEST) | (is_coded & (block < 0)))[:1]:
             row, column = int(numbers[at]), columns[i]

@@ -87,8 +87,7 @@ def read_penalty(given: Any, d: int, columns: tuple[str, ...] | None) -> Penalty
     labels, values = row_labels(given), checked_shape(given, d)
     if labels and columns and set(labels) == set(columns):
         values = values[[labels.index(name) for name in columns]]
-    is_float = jnp.issubdtype(values.dtype, jnp.floating)
-    eps = float(jnp.finfo(values.dtype if is_float else np.float64).eps)
+    eps = eps_of(values)
     is_sparse = hasattr(values, "toarray")
     values = values.astype(float) if is_sparse else np.asarray(values, float)
     if values.ndim == 1:
@@ -111,6 +110,11 @@ def checked_shape(given: Any, d: int) -> Array:
             f"a {d}×{d} matrix. For a penalty ‖D w‖², pass D.T @ D."
         )
     return values
+
+
+def eps_of(array: Array) -> float:
+    """Of its dtype. Integers count as float64."""
+    return float(jnp.finfo(array.dtype if jnp.issubdtype(array.dtype, jnp.floating) else float).eps)
 
 
 def refuse_asymmetric(matrix: Array, name: str, eps: float, remedy: str) -> None:
